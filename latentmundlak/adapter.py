@@ -1,0 +1,243 @@
+"""The only module that touches Bambi's private parts."""
+
+import copy
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import bambi
+import numpy as np
+import pymc as pm
+from bambi import Family, Prior
+from bambi import terms as bambi_terms
+from bambi.backend import terms as backend_terms
+from bambi.backend.utils import get_distribution_from_prior, make_weighted_distribution
+from bambi.defaults import get_builtin_family, get_default_prior
+from bambi.defaults.families import BUILTIN_FAMILIES
+from bambi.families import multivariate, univariate
+from bambi.families.link import LINKS
+from bambi.model_components import ConstantComponent, DistributionalComponent, ResponseComponent
+from bambi.priors import PriorScaler
+from bambi.transformations import transformations_namespace
+from bambi.utils import is_hsgp_term
+from formulae.utils import row_khatri_rao_sparse
+
+from latentmundlak.errors import ModelError, near_miss
+
+TRANSFORMATIONS: dict[str, Any] = transformations_namespace
+BUILTIN_LINKS = frozenset(LINKS)
+distribution_of = get_distribution_from_prior
+weighted_distribution = make_weighted_distribution
+default_prior = get_default_prior
+is_hsgp = is_hsgp_term
+
+_BRMS_FAMILIES = {"student": "t", "negbinomial": "negativebinomial", "normal": "gaussian", "ordinal": "cumulative"}
+
+
+# Families
+
+
+def family_of(family: Any, link: Any = None) -> Family:
+    if isinstance(family, str):
+        name = _BRMS_FAMILIES.get(family, family)
+        if name not in BUILTIN_FAMILIES:
+            raise ModelError(f"'{family}' is not a valid built-in family name.{near_miss(family, BUILTIN_FAMILIES)}")
+        family = get_builtin_family(name)
+    if not isinstance(family, Family):
+        raise ModelError("'family' must be a string or a Family object.")
+    if link is None:
+        return family
+    if not isinstance(link, str | dict):
+        raise ModelError("'link' must be of type 'str' or 'dict'.")
+    family = copy.copy(family)
+    try:
+        family.link = family.link | (link if isinstance(link, dict) else {family.likelihood.parent: link})
+    except (ValueError, KeyError) as error:
+        raise ModelError(str(error)) from None
+    return family
+
+
+def builtin_name(family: Family) -> str | None:
+    """The family's name, unless the user defined the family."""
+    is_builtin = type(family) is BUILTIN_FAMILIES.get(family.name, {}).get("family") and family.likelihood.dist is None
+    return str(family.name) if is_builtin else None
+
+
+def shape_of(family: Family) -> str:
+    """How a family's response and mean are laid out."""
+    shapes = {
+        univariate.Bernoulli: "binary",
+        univariate.BinomialBaseFamily: "trials",
+        univariate.Categorical: "categorical",
+        univariate.Cumulative: "cumulative",
+        univariate.StoppingRatio: "stopping",
+        multivariate.Multinomial: "multinomial",
+        multivariate.MultivariateFamily: "multivariate",
+    }
+    return next((shape for kind, shape in shapes.items() if isinstance(family, kind)), "scalar")
+
+
+# Default priors
+
+
+@dataclass
+class ScaledTerm:
+    """What Bambi's scaler needs to know of a term. It rescales `prior` in place."""
+
+    name: str
+    columns: np.ndarray
+    kind: str
+    component_kinds: list[str]
+    prior: Prior
+
+
+def scale_priors(
+    family: Family, response: np.ndarray, common: list[ScaledTerm], group: list[ScaledTerm]
+) -> dict[str, Prior]:
+    """Scale the priors of the mean's terms as Bambi does, and return those of the family's other parameters."""
+
+    def as_bambi(term: ScaledTerm) -> SimpleNamespace:
+        columns = term.columns[:, 0] if term.columns.shape[1] == 1 else term.columns
+        components = [SimpleNamespace(kind=kind) for kind in term.component_kinds]
+        is_categorical = "categoric" in term.component_kinds
+        return SimpleNamespace(
+            **vars(term), data=columns, predictor=columns, categorical=is_categorical,
+            term=SimpleNamespace(components=components),
+        )  # fmt: skip
+
+    slopes = {term.name: as_bambi(term) for term in common if term.kind != "intercept"}
+    mean = SimpleNamespace(
+        intercept_term=next((term for term in common if term.kind == "intercept"), None),
+        terms=slopes,
+        common_terms=slopes,
+        group_specific_terms={term.name: as_bambi(term) for term in group},
+    )
+    others = {
+        name: ConstantComponent(name, copy.deepcopy(family.default_priors.get(name)), None)
+        for name in family.auxiliary_parameters
+    }
+    parameters = {family.likelihood.parent: mean, **others}
+    _Scaler(SimpleNamespace(family=family, response_term=SimpleNamespace(data=response), parameters=parameters)).scale()
+    return {name: component.prior for name, component in others.items()}
+
+
+class _Scaler(PriorScaler):
+    def scale_common(self, term: Any) -> None:
+        try:
+            super().scale_common(term)
+        except ValueError:
+            # Bambi fails on a spline in a logit model. Each column gets what it would get alone.
+            scaled = {"mu": np.zeros(term.data.shape[1]), "sigma": 1 / term.data.std(axis=0)}
+            self.priors[term.name] = scaled
+            term.prior.update(**scaled)
+
+
+# Gaussian processes
+
+
+def hsgp_term(source: Any, prior: Any, prefix: str, alias: str | None = None) -> Any:
+    try:
+        term = bambi_terms.HSGPTerm(source, prior, prefix.removesuffix("_"))
+    except (ValueError, AssertionError) as error:
+        raise ModelError(str(error)) from None
+    term.prior = term.prior or get_default_prior("hsgp", cov_func=term.cov)
+    if alias:
+        term.alias = alias
+    return term
+
+
+def build_hsgp(term: Any, family: Family, response_coords: dict[str, Any]) -> Any:
+    """Add the process to the PyMC model in context, and return its contribution to each row."""
+    builder, model = backend_terms.HSGPTerm(term), pm.modelcontext(None)
+    model.add_coords({name: values for name, values in builder.coords.items() if name not in model.coords})
+    return builder.build(SimpleNamespace(family=family, response_term=SimpleNamespace(coords=response_coords)))
+
+
+def hsgp_basis(term: Any, inputs: np.ndarray) -> np.ndarray:
+    """A built process's basis at new inputs, with a column for each weight in the weights' own order."""
+    distance = term.maximum_distance if term.scale_predictors else 1
+    if term.by_levels is None:
+        return np.asarray(term.hsgp.prior_linearized((inputs - term.mean) / distance)[0].eval(mode="FAST_COMPILE"))
+    by = inputs[:, -1].astype(int)
+    if (by < 0).any():
+        raise ModelError(f"The new data has a level of by= that {term.name} was not fitted to.")
+    centred = (inputs[:, :-1] - term.mean[by]) / distance
+    bases = [
+        term.hsgp[level].prior_linearized(centred)[0].eval(mode="FAST_COMPILE") * (by == index)[:, None]
+        for index, level in enumerate(term.by_levels)
+    ]
+    return np.stack(bases, axis=-1).reshape(len(inputs), -1)
+
+
+# The objects that Bambi scripts inspect
+
+
+class _GroupTermView(bambi_terms.GroupSpecificTerm):
+    """Bambi's group term on integer codes. Its indicator matrices exist only while someone asks for them."""
+
+    def __init__(self, term: Any, codes: np.ndarray, prior: Prior, prefix: str) -> None:
+        self._hyperprior_alias: dict[str, str] = {}
+        self._term, self._prior, self.group_index, self.prefix = term, prior, codes, prefix
+
+    @property
+    def data(self) -> Any:
+        predictor = self.predictor.reshape(len(self.group_index), -1)
+        return row_khatri_rao_sparse(predictor, self.group_index, len(self.groups))
+
+    @property
+    def grouper(self) -> np.ndarray:
+        return np.equal.outer(self.group_index, np.arange(len(self.groups))).astype(int)
+
+    @property
+    def levels(self) -> list[str]:
+        effects = ["1"] if self.kind == "intercept" else self.term.expr.labels
+        return [f"{effect}|{self.term.factor.name}[{group}]" for group in self.groups for effect in effects]
+
+
+def common_term_view(source: Any, prior: Any, prefix: str) -> Any:
+    if source.kind == "offset":
+        return bambi_terms.OffsetTerm(source, prefix)
+    return bambi_terms.CommonTerm(source, prior, prefix)
+
+
+def group_term_view(term: Any, codes: np.ndarray, prior: Prior, prefix: str) -> Any:
+    return _GroupTermView(term, codes, prior, prefix)
+
+
+def predictor_view(name: str, terms: dict[str, Any], model: Any, is_parent: bool) -> Any:
+    view = DistributionalComponent(name, SimpleNamespace(common=None, group=None), {}, model, is_parent)
+    view.terms = terms
+    for kind, views in (
+        ("common", view.common_terms | view.offset_terms | view.hsgp_terms),
+        ("group", view.group_specific_terms),
+    ):
+        sources = {key: term.term for key, term in views.items()}
+        setattr(view.design, kind, SimpleNamespace(terms=sources) if sources else None)
+    return view
+
+
+def scalar_view(name: str, prior: Any, model: Any) -> Any:
+    return ConstantComponent(name, prior, model)
+
+
+def response_view(matrix: Any, model: Any) -> Any:
+    try:
+        return ResponseComponent(matrix, model)
+    except ValueError as error:
+        raise ModelError(str(error)) from None
+
+
+class BambiModel(bambi.Model):
+    """Inherits the parts of Bambi's model that need only the PyMC model and the views above."""
+
+    def views(self) -> tuple[dict[str, Any], Any]:
+        """The views of the outcome's parameters, and of the outcome."""
+        raise NotImplementedError
+
+    @property
+    def _components(self) -> dict[str, Any]:
+        return self.views()[0]
+
+    @property
+    def _response_component(self) -> Any:
+        return self.views()[1]

@@ -1,0 +1,54 @@
+"""Reads the argument of `set_alias`."""
+
+import warnings
+from typing import Any
+
+from latentmundlak.errors import ModelError
+from latentmundlak.graph.parameters import Naming, ParameterTable
+
+
+def with_aliases(table: ParameterTable, aliases: Any) -> Naming:
+    """The table's naming, with these aliases too. A dict under a parameter's name holds those of its terms."""
+    if not isinstance(aliases, dict):
+        raise ModelError(f"'aliases' must be a dictionary, not a {type(aliases)}.")
+    design, old = table.design, table.naming
+    naming = Naming(dict(old.aliases), {key: dict(value) for key, value in old.hyper_aliases.items()}, old.noncentered)
+    prefixes = {variable.prefix + name: linear.prefix for variable, name, linear in design.linear_predictors()}
+    known = {*table.slots, *design.outcome.family_parameters, design.outcome.name, *prefixes}
+    known |= {name for block in design.blocks for name in block.pair_names()}
+    for variable in design.variables.values():
+        known |= {variable.true_name, *map(variable.mean_name, variable.spec.mean_groups)}
+    known |= {f"{name}_{key}" for name, slot in table.slots.items() if slot.effect for key in slot.prior.args}
+    missing = []
+    for outer, value in aliases.items():
+        is_nested = isinstance(value, dict) and outer in prefixes
+        prefix = prefixes[outer] if is_nested else ""
+        # With several formulas, Bambi takes a bare 'sigma' for the family's parameter alone.
+        reaches_terms = is_nested or len(design.outcome.predictors) == 1
+        for name, alias in value.items() if is_nested else [(outer, value)]:
+            if not isinstance(alias, str):
+                raise ModelError(f"The alias of {name!r} must be a string, not {alias!r}.")
+            full = name if is_nested and name == outer else prefix + name
+            groups = [s for s in table.slots.values() if s.effect and s.linear and s.linear.prefix == prefix]
+            is_hyperprior = reaches_terms and any(name in slot.prior.args for slot in groups)
+            if is_hyperprior:
+                naming.hyper_aliases.setdefault(prefix, {})[name] = alias
+            if full in known:
+                naming.aliases[full] = alias
+            elif not is_hyperprior:
+                missing.append(name)
+    _warn_about(missing)
+    return naming
+
+
+def _warn_about(missing: list[str]) -> None:
+    if len(missing) > 5:
+        warnings.warn(
+            f"There are {len(missing)} names that do not match any terms, so their aliases were not assigned.",
+            stacklevel=4,
+        )
+    elif missing:
+        warnings.warn(
+            f"The following names do not match any terms, their aliases were not assigned: {', '.join(missing)}",
+            stacklevel=4,
+        )

@@ -1,0 +1,231 @@
+"""Terms as columns that can be replayed on new data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulae import terms as formulae_terms
+from formulae.utils import get_interaction_matrix
+
+from latentmundlak import adapter
+from latentmundlak.design.frame import as_levels
+from latentmundlak.design.names import error_at
+from latentmundlak.design.sample import Rows, Sample, blamed_on, codes_among
+from latentmundlak.errors import ModelError
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, has_latent, parts
+from latentmundlak.formula.terms import FormulaeTerm, expression_of, expressions_of
+from latentmundlak.memory import require_memory
+
+
+@dataclass(frozen=True)
+class LatentFactor:
+    """A component of a term that holds a latent value. A categorical one has a row of contrasts per level."""
+
+    expression: Lazy
+    contrasts: np.ndarray | None = None
+
+
+@dataclass(eq=False)
+class Term:
+    """Observed columns times any latent factors."""
+
+    name: str
+    kind: str  # intercept, numeric, categoric, interaction, offset or hsgp
+    plug_in: np.ndarray  # the training columns, with rough estimates for latent values
+    observed: Callable[[Rows], np.ndarray]
+    levels: list[Any] | None = None  # the coordinates of the coefficient, if it is a vector
+    factors: tuple[LatentFactor, ...] = ()
+    layout: np.ndarray | None = None  # the coefficient of each observed column and column of each factor
+    expressions: tuple[Lazy, ...] = ()
+    component_kinds: list[str] = field(default_factory=list)
+    source: FormulaeTerm = None
+    stays_centred: bool = False  # the reported intercept holds at this term's mean, not at zero
+
+    @property
+    def width(self) -> int:
+        return int(self.plug_in.shape[1])
+
+    @property
+    def has_coefficient(self) -> bool:
+        return self.kind not in ("offset", "hsgp")
+
+    @property
+    def is_slope(self) -> bool:
+        return self.has_coefficient and self.kind != "intercept"
+
+    @cached_property
+    def means(self) -> np.ndarray:
+        return np.asarray(self.plug_in.mean(axis=0))
+
+    @property
+    def special(self) -> Special | None:
+        """The special term, if the term is nothing else."""
+        only = self.expressions[0] if len(self.expressions) == 1 else None
+        return only if isinstance(only, Special) else None
+
+    def names(self) -> list[str]:
+        return [name for lazy in self.expressions for name in column_names(lazy)]
+
+    def keeping(self, columns: np.ndarray) -> Term:
+        """The term with only the marked columns."""
+        if columns.all():
+            return self
+        assert self.levels is not None and not self.factors
+        levels = [level for level, is_kept in zip(self.levels, columns, strict=True) if is_kept]
+        return replace(
+            self, plug_in=self.plug_in[:, columns], observed=lambda rows: self.observed(rows)[:, columns], levels=levels
+        )
+
+    def group_means(self, group: GroupKey, training: Rows) -> Term:
+        """The term's `between()`."""
+
+        def observed(rows: Rows) -> np.ndarray:
+            means = rows.sample.group_means(group, self, lambda sample: self.observed(sample.all_rows))
+            return means[rows.pick(rows.sample.grouping(group).codes)]
+
+        name = f"between({self.name}, gr={':'.join(group)})"
+        return Term(name, "numeric", observed(training), observed, self.levels, expressions=self.expressions)
+
+
+def intercept(rows: Rows) -> Term:
+    return evaluate_terms([formulae_terms.Intercept()], rows)[0]
+
+
+class _CheckedModel(formulae_terms.Model):
+    def set_types(self, data: Rows, env: Any) -> None:
+        for term in self.terms:
+            _set_type(term, data)
+
+
+def evaluate_terms(sources: Iterable[FormulaeTerm], rows: Rows) -> list[Term]:
+    """Common terms, with the contrasts that formulae picks for them together."""
+    model = _CheckedModel(*sources)
+    model.eval(rows, rows.sample.env)
+    return [_term(source, rows) for source in model.common_terms]
+
+
+def evaluate_effect(source: FormulaeTerm, rows: Rows, spans_intercept: bool) -> Term:
+    """What multiplies a group effect."""
+    _set_type(source, rows)
+    source.set_data(spans_intercept)
+    term = _term(source, rows)
+    if not term.has_coefficient:
+        raise error_at(term.expressions[0], f"{term.name} cannot vary by group.")
+    return term
+
+
+def _set_type(source: FormulaeTerm, rows: Rows) -> None:
+    expressions = expressions_of(source)
+    if not expressions:
+        source.set_type(rows, rows.sample.env)
+        return
+    with blamed_on(expressions[0]):
+        source.set_type(rows, rows.sample.env)
+    width = 1
+    for component, lazy in zip(source.components, expressions, strict=True):
+        values = component._intermediate_data
+        if component.kind == "proportion" or (component.kind == "offset" and len(expressions) > 1):
+            raise error_at(lazy, f"{lazy} cannot be used in this term.")
+        if component.kind == "numeric" and (np.ndim(values) not in (1, 2) or len(values) != rows.size):
+            raise error_at(lazy, f"{lazy} must have one value per row. R's c(1, 2) is a Python variable here.")
+        if component.kind == "numeric" and not isinstance(values, np.ndarray):
+            component._intermediate_data = np.asarray(values)
+        if component.kind == "categoric":
+            levels = as_levels(values.data if hasattr(values, "contrast") else values)
+            if levels.isna().any():
+                raise error_at(lazy, f"{lazy} is missing in rows {rows.labels(levels.isna())}.")
+            width *= len(levels.categories)
+    # The columns, a centred copy and the sampler's copy.
+    require_memory(24 * width * max(rows.size, width), f"The {width:,} columns of {source.name}", "Write it as (1|g).")
+
+
+def _as_matrix(values: Any, size: int) -> np.ndarray:
+    return np.asarray(values, dtype=float).reshape(size, -1)
+
+
+def _term(source: FormulaeTerm, training: Rows) -> Term:
+    components = getattr(source, "components", [])
+    expressions = tuple(expressions_of(source))
+    plug_in = _as_matrix(source.data, training.size)
+    latent = [component for component in components if has_latent(expression_of(component))]
+    known = [component for component in components if all(component is not other for other in latent)]
+    kind = "hsgp" if adapter.is_hsgp(source) else source.kind
+    _check_finite(plug_in, expressions, source.name, training)
+
+    def observed(rows: Rows) -> np.ndarray:
+        if rows is training and not latent:
+            return plug_in
+        values = [_component_columns(component, rows, rows is training) for component in known]
+        columns = reduce(get_interaction_matrix, values) if values else np.ones((rows.size, 1))
+        _check_finite(columns, expressions, source.name, rows)
+        return np.asarray(columns)
+
+    widths = [_as_matrix(component.value, training.size).shape[1] for component in components]
+    order = sorted(range(len(components)), key=lambda index: any(components[index] is other for other in latent))
+    factor_widths = [widths[index] for index in order[len(known) :]]
+    layout = np.arange(math.prod(widths)).reshape(widths).transpose(order).reshape(-1, *factor_widths)
+    factors = tuple(
+        LatentFactor(component.call, component.contrast_matrix.matrix if component.kind == "categoric" else None)
+        for component in latent
+    )
+    kinds = [component.kind for component in components]
+    levels = _levels(source, plug_in.shape[1], training.sample)
+    return Term(source.name, kind, plug_in, observed, levels, factors, layout, expressions, kinds, source)
+
+
+def _component_columns(component: Any, rows: Rows, is_training: bool) -> np.ndarray:
+    if is_training:
+        return _as_matrix(component.value, rows.size)
+    lazy = expression_of(component)
+    bare = [part for part in parts(lazy) if isinstance(part, Special)]
+    rows.sample.require([] if bare else column_names(lazy), complete=rows.selected is None)
+    if component.kind == "categoric":
+        values = rows.evaluate(lazy)
+        values = values.data if hasattr(values, "contrast") else values
+        codes = codes_among(values, pd.Index(component.levels), component.name)
+        if (codes < 0).any():
+            raise error_at(lazy, f"{lazy} is missing in rows {rows.labels(codes < 0)}.")
+        return np.asarray(component.contrast_matrix.matrix[codes], dtype=float)
+    with blamed_on(lazy):
+        return _as_matrix(component.eval_new_data(rows), rows.size)
+
+
+def _levels(source: FormulaeTerm, width: int, sample: Sample) -> list[Any] | None:
+    kinds = [component.kind for component in getattr(source, "components", [])]
+    if "categoric" in kinds:
+        return list(source.levels or ())
+    expressions = expressions_of(source)
+    if len(expressions) == 1 and isinstance(special := expressions[0], Special) and not special.is_latent:
+        levels = sample.levels_of(special.x)
+        if levels is not None:
+            return [str(level) for level in levels[1:]]
+    return list(range(width)) if width > 1 else None
+
+
+def _check_finite(columns: np.ndarray, expressions: tuple[Lazy, ...], name: str, rows: Rows) -> None:
+    if not np.isfinite(columns).all():
+        message = f"{name} is missing or infinite in rows {rows.labels(~np.isfinite(columns).all(axis=1))}."
+        raise error_at(expressions[0], message) if expressions else ModelError(message)
+
+
+def independent_columns(columns: np.ndarray, has_intercept: bool = True) -> np.ndarray:
+    """Which columns are neither constant nor, up to rounding, a combination of earlier ones."""
+    centred = columns - columns.mean(axis=0) if has_intercept else columns
+    products = centred.T @ centred
+    norms = np.sqrt(np.diag(products))
+    is_kept = norms > 1e-14 * math.sqrt(len(columns)) * np.abs(columns).max(axis=0, initial=0)
+    norms = np.where(is_kept, norms, np.inf)
+    remainder = products / np.outer(norms, norms)
+    factor = np.zeros_like(remainder)
+    for index in range(len(remainder)):
+        column = remainder[index:, index] - factor[index:, :index] @ factor[index, :index]
+        is_kept[index] = column[0] > 1e-10
+        if is_kept[index]:
+            factor[index:, index] = column / math.sqrt(column[0])
+    return np.asarray(is_kept)

@@ -1,0 +1,107 @@
+"""Decides which rows a model uses: one mask for all its formulas."""
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+from formulae.terms.call_resolver import LazyVariable
+
+from latentmundlak.design.names import error_at
+from latentmundlak.design.sample import Sample
+from latentmundlak.errors import ModelError
+from latentmundlak.formula.calls import Lazy, Special, column_names, operands
+from latentmundlak.formula.variables import VariableSpec
+
+# The expression that needs a column, the column's name, and the rows that need it.
+type Need = tuple[Lazy, str, np.ndarray | bool]
+
+
+def complete_rows(sample: Sample, variables: dict[str, VariableSpec], dropna: bool) -> np.ndarray:
+    """The rows that have every value that they need. Unless `dropna`, any other row is an error."""
+    frame, is_complete = sample.frame, np.ones(sample.size, dtype=bool)
+    for lazy, name, needed in (need for variable in variables.values() for need in _needs(sample, variable)):
+        if name not in frame.columns:
+            continue
+        if frame[name].dtype.kind == "f" and (is_infinite := np.isinf(frame[name].to_numpy()) & needed).any():
+            raise error_at(
+                lazy, f"{name!r} is infinite in rows {sample.row_labels(is_infinite)}. Correct or drop them."
+            )
+        is_missing = frame[name].isna().to_numpy() & needed
+        if is_missing.any() and not dropna:
+            is_imputed = name in variables and variables[name].allows_gaps
+            remedy = (
+                f"Its gaps are imputed only where it is written mi({name}); here it stands bare."
+                if is_imputed
+                else "Pass dropna=True to leave those rows out, or impute a predictor with mi() and a response with '| mi()'."
+            )
+            raise error_at(
+                lazy,
+                f"'data' contains {is_missing.sum()} incomplete rows: {name!r} is missing in rows "
+                f"{sample.row_labels(is_missing)}. {remedy}",
+            )
+        is_complete &= ~is_missing
+    for lag in (s for v in variables.values() for s in v.response.specials() if s.kind == "lag" and not s.is_latent):
+        is_first = (sample.previous(lag, lag.x)[1] != 1) & is_complete
+        if is_first.any() and not dropna:
+            raise lag.place.error(
+                f"{lag} has no value in {is_first.sum()} rows ({sample.row_labels(is_first)}): nothing was observed one "
+                "step earlier. lag(within(x, gr=g, latent=True), ...) keeps them; dropna=True leaves them out."
+            )
+        is_complete &= ~is_first
+    if not is_complete.any():
+        raise ModelError("Every row lacks a value that the model needs, so dropna=True leaves nothing to fit.")
+    if not is_complete.all():
+        dropped = f"{(~is_complete).sum()} of {sample.size} rows"
+        warnings.warn(f"Dropped {dropped} with missing values: {sample.row_labels(~is_complete)}.", stacklevel=4)
+    return is_complete
+
+
+def selected_rows(sample: Sample, variable: VariableSpec) -> np.ndarray | None:
+    """The rows that `subset()` flags."""
+    flag = variable.additions.subset
+    if flag is None:
+        return None
+    sample.require(column_names(flag))
+    values = sample.all_rows.numbers(flag, f"The flag of subset({flag})")
+    if (is_odd := ~np.isin(values, (0, 1))).any():
+        raise error_at(flag, f"subset({flag}) must be true or false; it is not in rows {sample.row_labels(is_odd)}.")
+    if not values.any():
+        raise error_at(flag, f"subset({flag}) selects no row.")
+    return np.flatnonzero(values)
+
+
+def _needs(sample: Sample, variable: VariableSpec) -> Iterator[Need]:
+    response, additions = variable.response, variable.additions
+    selected = selected_rows(sample, variable)
+    active = np.ones(sample.size, dtype=bool) if selected is None else np.isin(np.arange(sample.size), selected)
+    observed = active.copy()
+    for name in column_names(response.expression):
+        if variable.allows_gaps and name in sample.frame.columns:
+            observed &= sample.frame[name].notna().to_numpy()
+    yield from _columns_in(response.expression, observed)
+    if additions.measurement_se is not None:
+        is_unmeasured = variable.allows_gaps and np.isposinf(sample.all_rows.numbers(additions.measurement_se))
+        yield from _columns_in(additions.measurement_se, observed & ~np.asarray(is_unmeasured))
+    for lazy in filter(None, [additions.residual_se, additions.trials]):
+        yield from _columns_in(lazy, observed)
+    if additions.index is not None:
+        yield LazyVariable(additions.index), additions.index, active
+    for lazy in response.predictor_expressions():
+        yield from _columns_in(lazy, active)
+    for lazy in response.factor_expressions():
+        yield from _columns_in(lazy, True)
+
+
+def _columns_in(lazy: Lazy, needed: np.ndarray | bool) -> Iterator[Need]:
+    """A latent term's own variable answers for its measurements, and a lag looks at other rows."""
+    if isinstance(lazy, LazyVariable):
+        yield lazy, lazy.name, needed
+    if isinstance(lazy, Special):
+        yield from ((lazy, name, True) for name in (*(lazy.group or ()), *filter(None, [lazy.time])))
+        if lazy.idx is not None:
+            yield lazy, lazy.idx, needed
+        if lazy.is_latent or lazy.kind == "lag":
+            return
+        needed = True  # a group's mean takes all its rows
+    for operand in operands(lazy):
+        yield from _columns_in(operand, needed)

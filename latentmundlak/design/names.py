@@ -1,0 +1,78 @@
+"""What the names in a formula refer to: columns, the caller's objects, or built-in functions."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from formulae.categorical import ENCODINGS
+from formulae.environment import Environment
+from formulae.terms.call_resolver import LazyCall, LazyVariable, get_function_from_module
+from formulae.transforms import TRANSFORMS
+from scipy import special
+
+from latentmundlak import adapter
+from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, parts, python_spelling
+from latentmundlak.formula.syntax import Place
+
+# R's functions that a ported formula may call. The caller's own of the same name come first.
+R_FUNCTIONS: dict[str, Any] = {
+    name: getattr(np, name)
+    for name in ("abs", "cos", "exp", "expm1", "log", "log10", "log1p", "log2", "sin", "sqrt", "square", "tan", "tanh")
+} | {"inv_logit": special.expit, "plogis": special.expit, "logit": special.logit, "pow": np.power, "Phi": special.ndtr}
+
+_R_HINTS = {
+    "factor": "C(x)",
+    "as.factor": "C(x)",
+    "cbind": "p(successes, trials) or counts(a, b)",
+    "mvbind": "bf(...) + bf(...)",
+    "s": "bs(x, df=5) or hsgp(x, m=10, c=2)",
+    "gp": "hsgp(x, m=10, c=2)",
+    "ifelse": "np.where(test, yes, no)",
+    "mean": "between(x, gr=g)",
+}
+
+
+def environment(namespaces: Iterable[Mapping[str, Any]]) -> Environment:
+    """The lookup order: formulae's transforms, the given namespaces, Bambi's transforms, R's functions."""
+    return Environment([{**TRANSFORMS, **ENCODINGS}, *namespaces, adapter.TRANSFORMATIONS, R_FUNCTIONS, {"np": np}])
+
+
+def function_of(call: LazyCall, env: Environment) -> Any:
+    try:
+        function = get_function_from_module(call.callee, env)
+    except (KeyError, AttributeError):
+        known = [*SPECIAL_NAMES, *TRANSFORMS, *adapter.TRANSFORMATIONS, *R_FUNCTIONS]
+        hint = f" Write {_R_HINTS[call.callee]}." if call.callee in _R_HINTS else near_miss(call.callee, known)
+        raise error_at(call, f"There is no function {call.callee!r}.{hint}") from None
+    if not callable(function):
+        raise error_at(call, f"{call.callee!r} is not a function here: a variable of that name hides it.")
+    return function
+
+
+def check_names(expression: Lazy, columns: Iterable[Any], env: Environment, parameters: Iterable[str] = ()) -> None:
+    """Refuse a name that refers to nothing. Only a call's arguments may be the caller's variables."""
+    known = {*columns, *parameters}
+
+    def require(name: str, part: Lazy) -> None:
+        if name not in known:
+            hint = python_spelling(name) or near_miss(name, known)
+            raise error_at(part, f"{name!r} is not a column of the data.{hint}")
+
+    for part in parts(expression):
+        if isinstance(part, LazyCall):
+            function_of(part, env)
+        elif isinstance(part, LazyVariable) and (part is expression or part.name not in env.namespace):
+            require(part.name, part)
+        elif isinstance(part, Special):
+            for name in (*(part.group or ()), part.time, part.idx):
+                if name is not None:
+                    require(name, part)
+            if isinstance(part.x, LazyVariable):
+                require(part.x.name, part.x)
+
+
+def error_at(lazy: Lazy, message: str) -> ModelError:
+    """An error that points at the expression in the formula's text."""
+    place: Place | None = next(filter(None, (getattr(part, "place", None) for part in parts(lazy))), None)
+    return place.error(message) if place else ModelError(message)

@@ -1,0 +1,84 @@
+"""Rough estimates of latent values. They set the centre and scale of default priors and never enter the model."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special as scipy_special
+
+from latentmundlak.design.groups import Grouping
+from latentmundlak.design.records import Variable
+from latentmundlak.design.sample import Sample
+from latentmundlak.formula.calls import Special
+
+
+def plug_in(special: Special, variables: dict[str, Variable], sample: Sample) -> Any:
+    if special.kind == "lag":
+        previous, gaps = sample.previous(special, special.x.x)
+        deviations = previous[:, 0] - _group_means(variables[special.x.variable], special.x, sample, "response")
+        is_known = gaps == 1
+        if not is_known.any():
+            raise special.place.error(
+                f"No two rows of a group are one step apart in {special.time!r}. Number the occasions 1, 2, 3, ..."
+            )
+        return pd.Series(np.where(is_known, deviations - deviations[is_known].mean(), 0))
+    variable = variables[special.variable]
+    if special.kind == "latent":
+        return pd.Series(_group_means(variable, special, sample, special.scale))
+    if special.kind == "within":
+        deviations = _row_values(variable, sample) - _group_means(variable, special, sample, "response")
+        return pd.Series(deviations - deviations.mean())
+    coding, measured = variable.coding, variable.measurements(sample)
+    if coding.levels is not None and sample.levels_of(variable.spec.response.expression) is not None:
+        codes = _on_rows(measured.values.astype(int), variable, sample)
+        return pd.Series(pd.Categorical.from_codes(codes, coding.levels, ordered=True))
+    return pd.Series(_row_values(variable, sample))
+
+
+def _on_rows(values: np.ndarray, variable: Variable, sample: Sample) -> np.ndarray:
+    return values if variable.spec.unit is None else values[sample.grouping(variable.spec.unit).codes]
+
+
+def _row_values(variable: Variable, sample: Sample) -> np.ndarray:
+    """The measurements in their own units, with the mean in the gaps."""
+    measured, levels = variable.measurements(sample), variable.coding.numeric_levels
+    values = measured.primary if levels is None else levels[measured.primary.astype(int)]
+    return _on_rows(np.where(measured.observed, values, values[measured.observed].mean()), variable, sample)
+
+
+def _group_means(variable: Variable, special: Special, sample: Sample, scale: str) -> np.ndarray:
+    """Observed means, shrunk so that they vary about as much as the true ones."""
+    assert special.group is not None
+    coding, measured, grouping = variable.coding, variable.measurements(sample), sample.grouping(special.group)
+    values = measured.primary
+    if coding.shape == "trials":
+        values = values / np.maximum(measured.values[:, 1], 1)
+    elif coding.is_ordinal:
+        values = values / values.max()
+    rows = np.flatnonzero(_on_rows(measured.observed, variable, sample))
+    values = _on_rows(values, variable, sample)[rows]
+    centre = values.mean()
+    deviations = (grouping.means(values, rows) - centre) * np.sqrt(max(reliability(values, rows, grouping), 0.1))
+    if scale == "sd":
+        means = deviations / (deviations.std() or 1)
+    elif scale == "response":
+        levels = coding.numeric_levels if coding.shape == "binary" else None
+        means = centre + deviations if levels is None else levels[0] + (levels[1] - levels[0]) * (centre + deviations)
+    elif coding.shape != "scalar":
+        means = scipy_special.logit(centre) * (not coding.is_ordinal) + deviations / (centre * (1 - centre))
+    else:
+        link = coding.family.link[variable.parent].link
+        at_centre, nearby = link(np.array([centre, centre * (1 + 1e-4)]))
+        is_identity = coding.family.link[variable.parent].name == "identity"
+        means = at_centre + deviations * (1 if is_identity else (nearby - at_centre) / (centre * 1e-4))
+    return np.asarray(means[grouping.codes])
+
+
+def reliability(values: np.ndarray, rows: np.ndarray | None, grouping: Grouping) -> float:
+    """The share of the variance of observed group means that is not sampling noise, by the method of moments."""
+    codes = grouping.codes if rows is None else grouping.codes[rows]
+    counts, means = np.bincount(codes, minlength=grouping.size), grouping.means(values, rows)
+    is_seen = counts > 0
+    within = np.square(values - means[codes]).sum() / max(len(values) - is_seen.sum(), 1)
+    between = means[is_seen].var(ddof=1) if is_seen.sum() > 1 else 0.0
+    return float(max(0, 1 - within * np.mean(1 / counts[is_seen]) / between)) if between > 0 else 0.0

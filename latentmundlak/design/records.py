@@ -1,0 +1,171 @@
+"""The design: every modelled variable with its predictors, checked against the training data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from latentmundlak.design.columns import Term
+from latentmundlak.design.responses import Coding, Measurements, measurements_of
+from latentmundlak.design.sample import Sample
+from latentmundlak.formula.calls import GroupKey, Lazy
+from latentmundlak.formula.variables import VariableSpec
+
+
+@dataclass(eq=False)
+class GroupTerm:
+    """An effect per group, which multiplies `term`."""
+
+    term: Term
+    group: GroupKey
+    label: str | None = None
+
+    @property
+    def effect_name(self) -> str:
+        return "1" if self.term.kind == "intercept" else self.term.name
+
+    @property
+    def name(self) -> str:
+        return f"{self.effect_name}|{':'.join(self.group)}"
+
+
+@dataclass(eq=False)
+class Linear:
+    prefix: str  # of its parameters' names
+    terms: list[Term]
+    effects: list[GroupTerm]
+    is_centred: bool = True  # the intercept's prior applies at the means of the predictors
+
+    @property
+    def intercept(self) -> Term | None:
+        return next((term for term in self.terms if term.kind == "intercept"), None)
+
+    @property
+    def slopes(self) -> list[Term]:
+        return [term for term in self.terms if term.is_slope]
+
+    def expressions(self) -> list[Lazy]:
+        return [lazy for term in (*self.terms, *(e.term for e in self.effects)) for lazy in term.expressions]
+
+
+@dataclass(eq=False)
+class Nonlinear:
+    expression: Lazy
+
+    def expressions(self) -> list[Lazy]:
+        return [self.expression]
+
+
+@dataclass(eq=False)
+class Variable:
+    """The outcome, a further response or a latent variable: a unit, a sub-model and a measurement model."""
+
+    spec: VariableSpec
+    coding: Coding
+    prefix: str  # of its parameters' names
+    predictors: dict[str, Linear | Nonlinear] = field(default_factory=dict)  # by family or non-linear parameter
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def parent(self) -> str:
+        """The family's parameter that the main formula predicts."""
+        return str(self.coding.family.likelihood.parent)
+
+    @property
+    def family_parameters(self) -> list[str]:
+        names = self.coding.family.likelihood.params
+        return [name for name in names if name != "sigma" or self.spec.additions.keeps_sigma]
+
+    @property
+    def scalar_parameters(self) -> list[str]:
+        """The family's parameters that have no formula."""
+        return [name for name in self.family_parameters if name not in self.predictors]
+
+    def linear_predictors(self) -> Iterator[tuple[str, Linear]]:
+        return ((name, p) for name, p in self.predictors.items() if isinstance(p, Linear))
+
+    def coefficient_levels(self, parameter: str) -> list[str] | None:
+        return self.coding.coefficient_levels if parameter == self.parent else None
+
+    def expressions(self) -> list[Lazy]:
+        return [lazy for predictor in self.predictors.values() for lazy in predictor.expressions()]
+
+    def measurements(self, sample: Sample, is_read: bool = True) -> Measurements:
+        key = ("measurements", self.name, is_read)
+        return sample.cached(key, lambda: measurements_of(self.spec, self.coding, sample, is_read))
+
+    def mean_name(self, group: GroupKey) -> str:
+        return f"{self._latent_name}|{':'.join(group)}"
+
+    @property
+    def true_name(self) -> str:
+        return self._latent_name if self.spec.unit is None else self.mean_name(self.spec.unit)
+
+    @property
+    def _latent_name(self) -> str:
+        return f"{self.prefix or self.name + '_'}latent"
+
+
+@dataclass(frozen=True)
+class Member:
+    """One of a set of correlated normals: a column of a group term, or a variable's residual."""
+
+    label: str
+    owner: GroupTerm | Variable
+    element: tuple[int, int] = (0, 0)  # the term's column, and the response's level
+    rank: int = 0  # names list members by this, then by their order in the block
+
+
+@dataclass(eq=False)
+class Block:
+    """Correlated normals on one unit. `kind` is the class of their prior in brms."""
+
+    kind: str
+    group: GroupKey | None
+    members: list[Member]
+
+    def pairs(self) -> list[tuple[int, int]]:
+        return [
+            (later, earlier) for earlier in range(len(self.members)) for later in range(earlier + 1, len(self.members))
+        ]
+
+    def pair_names(self) -> list[str]:
+        return [_correlation_name([self.members[earlier], self.members[later]]) for later, earlier in self.pairs()]
+
+    @property
+    def name(self) -> str:
+        return _correlation_name(self.members)
+
+
+def _correlation_name(members: list[Member]) -> str:
+    return f"cor({', '.join(member.label for member in sorted(members, key=lambda member: member.rank))})"
+
+
+@dataclass(eq=False)
+class Design:
+    sample: Sample
+    variables: dict[str, Variable]  # the outcome first
+    blocks: list[Block]
+    is_plain: bool  # Bambi would accept the formula
+
+    @property
+    def outcome(self) -> Variable:
+        return next(iter(self.variables.values()))
+
+    def linear_predictors(self) -> Iterator[tuple[Variable, str, Linear]]:
+        return ((v, name, linear) for v in self.variables.values() for name, linear in v.linear_predictors())
+
+    def groups(self) -> list[GroupKey]:
+        """Every grouping that has effects or latent values."""
+        keys = [effect.group for _, _, linear in self.linear_predictors() for effect in linear.effects]
+        for spec in (variable.spec for variable in self.variables.values()):
+            keys += [*spec.mean_groups, *filter(None, [spec.unit, spec.own_lag and spec.own_lag.group])]
+        return list(dict.fromkeys(keys))
+
+    def columns(self) -> list[str]:
+        """The columns of the data that the model reads."""
+        names = (name for variable in self.variables.values() for name in variable.spec.response.names())
+        return [name for name in dict.fromkeys(names) if name in self.sample.frame.columns]

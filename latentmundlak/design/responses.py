@@ -1,0 +1,327 @@
+"""A modelled variable's family and coding, and its measurements in a sample."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from bambi import Family
+from formulae.terms.call_resolver import LazyCall, LazyVariable
+from formulae.transforms import Proportion
+
+from latentmundlak import adapter
+from latentmundlak.design.frame import as_levels, as_numbers
+from latentmundlak.design.groups import Grouping
+from latentmundlak.design.missing import selected_rows
+from latentmundlak.design.names import error_at, function_of
+from latentmundlak.design.sample import Rows, Sample, codes_among
+from latentmundlak.errors import ModelError, listing
+from latentmundlak.formula.calls import Lazy, column_names
+from latentmundlak.formula.variables import VariableSpec
+
+LEVELLED_SHAPES = ("categorical", "cumulative", "stopping")
+BOUND_COLUMNS = {"lower": 1, "upper": 2}
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How a variable's values become the numbers that its family models."""
+
+    family: Family
+    shape: str  # see adapter.shape_of
+    levels: pd.Index | None = None
+    success: Any = None  # the level that a binary variable codes as 1
+    wrapper: str | None = None  # censored, truncated, constrained or weighted
+    bounded_sides: tuple[str, ...] = ()  # which bounds a truncated response has
+
+    @property
+    def builtin(self) -> str | None:
+        return adapter.builtin_name(self.family)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.builtin == "gaussian" and self.wrapper is None
+
+    @property
+    def is_ordinal(self) -> bool:
+        return self.shape in ("cumulative", "stopping")
+
+    @property
+    def predicts_mean(self) -> bool:
+        """Whether the main parameter is the mean of the response."""
+        others = ("hurdle", "zero_inflated", "lognormal", "exgaussian", "asymmetriclaplace")
+        return not (self.is_ordinal or self.coefficient_levels or self.family.name.startswith(others))
+
+    @property
+    def is_count(self) -> bool:
+        return (self.builtin or "").endswith(("poisson", "negativebinomial"))
+
+    @property
+    def is_integer(self) -> bool:
+        return self.is_count or self.shape != "scalar"
+
+    @property
+    def is_discrete_choice(self) -> bool:
+        return self.shape == "binary" or self.shape in LEVELLED_SHAPES
+
+    def level_codes[T](self, values: T) -> T:
+        """Maps a discrete variable's modelled values to its levels' places, and back."""
+        is_reversed = self.shape == "binary" and self.levels is not None and self.success == self.levels[0]
+        return 1 - values if is_reversed else values  # type: ignore[operator,return-value]
+
+    @property
+    def numeric_levels(self) -> np.ndarray | None:
+        is_numeric = self.levels is not None and pd.api.types.is_numeric_dtype(self.levels)
+        return np.asarray(self.levels, dtype=float) if is_numeric else None
+
+    @property
+    def coefficient_levels(self) -> list[str] | None:
+        """The levels of the response that each get coefficients of their own."""
+        if self.levels is None or self.shape not in ("categorical", "multinomial", "multivariate"):
+            return None
+        return [str(level) for level in self.levels[self.shape != "multivariate" :]]
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """One entry per element of the variable's unit. Where nothing was observed, `values` repeats an observed one."""
+
+    rows: Rows  # where the variable's formulas are evaluated
+    slots: np.ndarray | None  # the elements that those rows stand for, if not all
+    values: np.ndarray
+    observed: np.ndarray
+    measurement_se: np.ndarray | None = None
+    residual_se: np.ndarray | None = None
+
+    def on_unit(self, columns: np.ndarray) -> np.ndarray:
+        """Columns over `rows`, padded to the whole unit."""
+        return columns if self.slots is None else _padded(columns, self.slots, len(self.observed))
+
+    @property
+    def is_modelled(self) -> np.ndarray:
+        """False outside a subset()."""
+        return np.ones_like(self.observed) if self.slots is None else np.isin(np.arange(len(self.observed)), self.slots)
+
+    @property
+    def is_exact(self) -> np.ndarray:
+        return self.observed if self.measurement_se is None else self.observed & (self.measurement_se == 0)
+
+    @property
+    def primary(self) -> np.ndarray:
+        """The response itself, without trials, bounds or weights."""
+        return self.values if self.values.ndim == 1 else self.values[:, 0]
+
+
+def _padded(values: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
+    result = np.repeat(values[:1], size, axis=0)
+    result[slots] = values
+    return result
+
+
+def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any) -> Coding:
+    lazy = spec.response.expression
+    rows = sample.rows(_observed_rows(spec, sample.rows(selected_rows(sample, spec))))
+    if rows.size == 0:
+        raise error_at(lazy, f"{spec.name} is missing in every row.")
+    raw = rows.evaluate(lazy)
+    is_special = isinstance(raw, Proportion) or np.ndim(getattr(raw, "data", raw)) == 2
+    values = raw if is_special else rows.labels_or_numbers(lazy)
+    chosen = spec.response.family
+    if chosen is None:
+        is_inferred = spec.is_latent and not spec.is_outcome
+        chosen = _usual_family(spec, values, sample) if is_inferred else default_family
+    family = adapter.family_of(chosen, link if spec.is_outcome else None)
+    shape = adapter.shape_of(family)
+    reference = getattr(spec.response.term.components[0], "reference", None)
+    if reference is not None and shape != "binary":
+        raise error_at(lazy, "Index notation for response is only available for 'bernoulli' family.")
+    if shape == "binary":
+        return Coding(family, shape, *_binary_levels(spec, values, reference))
+    if shape in LEVELLED_SHAPES:
+        return Coding(family, shape, as_levels(values).categories)
+    if shape in ("multinomial", "multivariate"):
+        if np.ndim(raw) != 2:
+            raise error_at(lazy, f"The {family.name} family needs a response such as counts(a, b, c).")
+        names = column_names(lazy) if all(isinstance(a, LazyVariable) for a in getattr(lazy, "args", [0])) else []
+        return Coding(family, shape, pd.Index(names if len(names) == raw.shape[1] else map(str, range(raw.shape[1]))))
+    metadata = getattr(function_of(lazy, sample.env), "__metadata__", {}) if isinstance(lazy, LazyCall) else {}
+    wrapper = metadata.get("kind")
+    if wrapper == "censored" and (raw[:, -1] == 2).any():
+        raise error_at(lazy, "Interval censoring is not supported: the status is 'left', 'none' or 'right'.")
+    is_cut = wrapper in ("truncated", "constrained")
+    sides = tuple(side for side, column in BOUND_COLUMNS.items() if is_cut and np.isfinite(raw[:, column]).any())
+    return Coding(family, shape, wrapper=wrapper, bounded_sides=sides)
+
+
+def _usual_family(spec: VariableSpec, values: Any, sample: Sample) -> str:
+    if isinstance(values, Proportion) or spec.additions.trials is not None:
+        return "binomial"
+    if spec.additions.measurement_se is not None or spec.additions.residual_se is not None:
+        return "gaussian"
+    if not isinstance(values, pd.Categorical):
+        return "bernoulli" if np.ndim(values) == 1 and len(pd.unique(values)) == 2 else "gaussian"
+    if len(values.categories) == 2:
+        return "bernoulli"
+    is_ordered = spec.name in sample.frame.columns and getattr(sample.frame[spec.name].dtype, "ordered", False)
+    return "cumulative" if is_ordered else "categorical"
+
+
+def _binary_levels(spec: VariableSpec, values: Any, reference: str | None) -> tuple[pd.Index, Any]:
+    lazy = spec.response.expression
+    if np.ndim(values) != 1:
+        raise error_at(lazy, "The 'bernoulli' family needs one column. For counts of successes use 'binomial'.")
+    levels = as_levels(values).categories
+    if reference is not None:
+        matches = [level for level in levels if str(level) == reference]
+        if not matches:
+            raise error_at(lazy, f"{spec.name} has no level {reference!r}; its levels are {listing(levels)}.")
+        return levels, matches[0]
+    if spec.is_latent and not spec.is_outcome:
+        if len(levels) != 2:
+            raise error_at(lazy, f"A Bernoulli {spec.name} needs two values, but it has {listing(levels)}.")
+        return levels, levels[1]
+    if isinstance(values, pd.Categorical):
+        return levels, levels[0]  # as in Bambi
+    if not np.isin(levels, (0, 1)).all():
+        raise error_at(lazy, f"Numeric response must be all 0 and 1 for 'bernoulli' family, not {listing(levels)}.")
+    return pd.Index([0, 1]), 1
+
+
+def _observed_rows(spec: VariableSpec, rows: Rows) -> np.ndarray | None:
+    """Those of the rows in which the variable was measured. None stands for every row of the sample."""
+    sample = rows.sample
+    names = [name for name in column_names(spec.response.expression) if name in sample.frame.columns]
+    is_observed = rows.pick(sample.frame[names].notna().all(axis=1).to_numpy())
+    if spec.additions.measurement_se is not None:
+        is_observed = is_observed & ~np.isposinf(rows.numbers(spec.additions.measurement_se))
+    return rows.selected if is_observed.all() else rows.pick(np.arange(sample.size))[is_observed]
+
+
+def measurements_of(spec: VariableSpec, coding: Coding, sample: Sample, is_read: bool = True) -> Measurements:
+    """The variable in this sample. Unless `is_read`, its values count as unobserved."""
+    additions = spec.additions
+    rows = _own_rows(spec, sample)
+    size = sample.size if spec.unit is None else rows.size
+    slots = rows.selected if spec.unit is None else None
+    measured = sample.rows(np.arange(0))
+    if is_read:
+        for lazy in filter(None, [spec.response.expression, additions.measurement_se]):
+            sample.require(column_names(lazy), complete=False)
+        measured = sample.rows(_observed_rows(spec, rows))
+    observed = np.zeros(sample.size, dtype=bool)
+    observed[slice(None) if measured.selected is None else measured.selected] = True
+    observed = observed if spec.unit is None else rows.pick(observed)
+    places = np.flatnonzero(observed)
+
+    def on_unit(values: np.ndarray) -> np.ndarray:
+        return values if len(values) == size else _padded(values, places, size)
+
+    values = on_unit(_coded(spec, coding, measured)) if measured.size else np.zeros(size)
+    measurement_se = residual_se = None
+    if additions.measurement_se is not None and measured.size:
+        measurement_se = on_unit(_standard_errors(additions.measurement_se, measured, may_be_zero=True))
+    if additions.residual_se is not None:
+        # Predicting the response needs its sd even where it was not observed.
+        wanted = measured if is_read else rows
+        sample.require(column_names(additions.residual_se), complete=False)
+        errors = _standard_errors(additions.residual_se, wanted, may_be_zero=additions.keeps_sigma)
+        residual_se = on_unit(errors) if is_read else errors if slots is None else _padded(errors, slots, size)
+    return Measurements(rows, slots, values, observed, measurement_se, residual_se)
+
+
+def _own_rows(spec: VariableSpec, sample: Sample) -> Rows:
+    """One row per element of the variable's unit, or those that subset() selects."""
+    if spec.unit is None:
+        return sample.rows(selected_rows(sample, spec))
+    if spec.additions.index is not None:
+        return _indexed_rows(spec, sample)
+    grouping = sample.grouping(spec.unit)
+    for lazy in filter(None, [spec.response.expression, spec.additions.measurement_se]):
+        sample.require(column_names(lazy), complete=False)
+        values = sample.all_rows.numbers(lazy)
+        # In new data a fitted group keeps its fitted value, whatever its rows say.
+        counts = np.isfinite(values) & (True if grouping.fitted is None else grouping.fitted[grouping.codes] < 0)
+        varies = grouping.varies(values[counts], np.flatnonzero(counts)) if counts.any() else counts[:0]
+        if varies.any():
+            raise error_at(
+                lazy,
+                f"{lazy} varies within the groups {listing(grouping.labels[np.unique(grouping.codes[counts][varies])])} "
+                f"of {grouping.name}, but me(..., gr=) takes one measurement per group. Drop gr=, or use latent().",
+            )
+    return sample.rows(grouping.examples)
+
+
+def _indexed_rows(spec: VariableSpec, sample: Sample) -> Rows:
+    """The rows that index() labels, in the order of the groups that idx= forms."""
+    assert spec.unit is not None and spec.additions.index is not None
+    index, (idx,) = spec.additions.index, spec.unit
+    sample.require([index, idx], complete=False)
+    flagged = sample.rows(selected_rows(sample, spec))
+    keys = Grouping.of(index, [flagged[index]])
+    if keys.size < flagged.size:
+        repeated = listing(keys.labels[keys.counts > 1])
+        raise ModelError(f"index({index}) of {spec.name} must label one row each, but {repeated} label several.")
+    wanted = sample.column(idx)
+    codes = keys.index.get_indexer(wanted)
+    if (is_unmatched := (codes < 0) & wanted.notna().to_numpy()).any():
+        raise ModelError(
+            f"mi({spec.name}, idx={idx}) asks for {listing(wanted[is_unmatched].unique())} in rows "
+            f"{sample.row_labels(is_unmatched)}, but no row of {spec.name} has that index({index})."
+        )
+    fitted = sample.training.grouping(spec.unit).index.get_indexer(keys.index) if sample.is_new else None
+    sample.set_grouping(spec.unit, Grouping(idx, np.maximum(codes, 0), keys.levels, fitted))
+    return sample.rows(flagged.pick(np.arange(sample.size))[keys.examples])
+
+
+def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:
+    lazy = spec.response.expression
+    if coding.is_discrete_choice:
+        assert coding.levels is not None
+        values = rows.labels_or_numbers(lazy)
+        values = values.astype(int) if getattr(values, "dtype", None) == np.dtype(bool) else values
+        levels = coding.levels.astype(int) if coding.levels.dtype == bool else coding.levels
+        codes = codes_among(values, levels, spec.name)
+        return (codes == coding.levels.get_loc(coding.success) if coding.shape == "binary" else codes).astype(float)
+    raw = rows.evaluate(lazy)
+    if coding.shape == "trials":
+        values = np.column_stack([_successes(spec, raw, rows), trials_of(spec, rows)])
+        if (is_odd := (values % 1 != 0).any(axis=1) | (values[:, 0] < 0) | (values[:, 0] > values[:, 1])).any():
+            raise error_at(lazy, f"{spec.name} must be a count from 0 to its trials; see rows {rows.labels(is_odd)}.")
+        return values
+    if isinstance(raw, Proportion) or spec.additions.trials is not None:
+        raise error_at(lazy, f"{spec.name} has trials, so it needs a family such as 'binomial'.")
+    is_matrix = np.ndim(raw) == 2 and (raw.shape[1] > 1)
+    if is_matrix and coding.shape == "scalar" and coding.wrapper is None and coding.builtin is not None:
+        raise error_at(lazy, f"The {coding.family.name} family takes one column. Join several as bf(...) + bf(...).")
+    if is_matrix:
+        values = np.asarray(raw, dtype=float)
+    else:
+        values = as_numbers(
+            raw[:, 0] if np.ndim(raw) == 2 else raw, f"The {coding.family.name} {spec.name!r}", rows.size
+        )
+    if (is_odd := ~np.isfinite(values[:, 0] if is_matrix else values)).any():
+        raise error_at(lazy, f"{spec.name} is not finite in rows {rows.labels(is_odd)}.")
+    return values
+
+
+def _successes(spec: VariableSpec, raw: Any, rows: Rows) -> np.ndarray:
+    return as_numbers(raw.successes if isinstance(raw, Proportion) else raw, repr(spec.name), rows.size)
+
+
+def trials_of(spec: VariableSpec, rows: Rows) -> np.ndarray:
+    lazy = spec.additions.trials
+    if lazy is None:
+        call = spec.response.expression
+        if not (isinstance(call, LazyCall) and function_of(call, rows.sample.env).__name__ == "proportion"):
+            raise error_at(call, f"A binomial {spec.name} needs its trials: write '{spec.name} | trials(n) ~ ...'.")
+        lazy = call.kwargs.get("trials") or call.args[1]
+    rows.sample.require(column_names(lazy), complete=False)
+    return rows.numbers(lazy, f"The trials of {spec.name}")
+
+
+def _standard_errors(lazy: Lazy, rows: Rows, may_be_zero: bool) -> np.ndarray:
+    values = rows.numbers(lazy, f"The standard error {str(lazy)!r}")
+    if (is_odd := ~(values >= 0 if may_be_zero else values > 0) | np.isinf(values)).any():
+        allowed = "0 (exact) or positive" if may_be_zero else "positive"
+        raise error_at(lazy, f"The standard error {str(lazy)!r} must be {allowed}; see rows {rows.labels(is_odd)}.")
+    return values

@@ -1,0 +1,263 @@
+"""A data frame as a model sees it: columns, groups and the special terms that are functions of the data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulae.environment import Environment
+
+from latentmundlak.design.frame import as_levels, as_numbers
+from latentmundlak.design.groups import Grouping
+from latentmundlak.design.names import error_at
+from latentmundlak.errors import ModelError, listing, near_miss
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, exact_text
+
+
+class Sample:
+    """The training rows, or new rows with a link to them."""
+
+    def __init__(
+        self,
+        frame: pd.DataFrame,
+        env: Environment,
+        training: Sample | None = None,
+        uncut: pd.DataFrame | None = None,
+    ) -> None:
+        self.frame, self.env, self.size = frame, env, len(frame)
+        self.training = training or self
+        self.uncut = frame if uncut is None else uncut  # with the dropped rows, where lags may look
+        self.factors: dict[str, Lazy] = training.factors if training else {}  # grouping factors that are calls
+        self.plug_in: Callable[[Special], Any] = training.plug_in if training else _no_plug_in
+        self._cache: dict[Hashable, Any] = {}
+        self.all_rows = Rows(self, None)
+
+    @property
+    def is_new(self) -> bool:
+        return self.training is not self
+
+    def cached[T](self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]  # type: ignore[no-any-return]
+
+    def rows(self, index: np.ndarray | None) -> Rows:
+        return self.all_rows if index is None else Rows(self, index)
+
+    def row_labels(self, rows: np.ndarray) -> str:
+        return listing(self.frame.index[rows])
+
+    def column(self, name: str) -> pd.Series:
+        """The column with a plain index. Its levels are sorted, and are those that occur."""
+
+        def prepared() -> pd.Series:
+            column = self.frame[name]
+            if isinstance(column.dtype, pd.CategoricalDtype):
+                return pd.Series(as_levels(column), name=name)
+            return column.reset_index(drop=True)
+
+        return self.cached(("column", name), prepared)
+
+    def require(self, names: list[str], complete: bool = True) -> None:
+        """Refuse new data that lacks one of these training columns, or has gaps in it."""
+        for name in names if self.is_new else ():
+            if name not in self.training.frame.columns:
+                continue
+            if name not in self.frame.columns:
+                raise ModelError(f"The new data has no column {name!r}.{near_miss(name, self.frame.columns)}")
+            if complete and self.frame[name].hasnans:
+                rows = self.row_labels(self.frame[name].isna().to_numpy())
+                raise ModelError(
+                    f"The new data lacks {name!r} in rows {rows}. Only mi() and me() values may be absent."
+                )
+
+    def grouping(self, key: GroupKey) -> Grouping:
+        def column(name: str) -> Any:
+            if name not in self.factors:
+                self.require([name])
+                return self.frame[name]
+            self.require(column_names(self.factors[name]))
+            values = self.all_rows.evaluate(self.factors[name])
+            return values if isinstance(values, pd.Series | np.ndarray) else values.data
+
+        training = self.training.grouping(key) if self.is_new else None
+        return self.cached(("grouping", key), lambda: Grouping.of(":".join(key), [*map(column, key)], training))
+
+    def set_grouping(self, key: GroupKey, grouping: Grouping) -> None:
+        self._cache["grouping", key] = grouping
+
+    def group_means(self, key: GroupKey, identity: Hashable, columns: Callable[[Sample], np.ndarray]) -> np.ndarray:
+        """Each group's means. A fitted group keeps those of its training rows."""
+
+        def means() -> np.ndarray:
+            grouping = self.grouping(key)
+            if grouping.fitted is None:
+                return grouping.means(columns(self))
+            result = self.training.group_means(key, identity, columns)[grouping.fitted]
+            if (is_new := grouping.fitted < 0).any():
+                result[is_new] = grouping.means(columns(self))[is_new]
+            return result
+
+        return self.cached(("means", key, identity), means)
+
+    def levels_of(self, lazy: Lazy) -> pd.Index | None:
+        """The training levels of a categorical expression."""
+
+        def levels() -> pd.Index | None:
+            values = self.training.all_rows.labels_or_numbers(lazy)
+            return values.categories if isinstance(values, pd.Categorical) else None
+
+        return self.training.cached(("levels", exact_text(lazy)), levels)
+
+    def dummies(self, lazy: Lazy) -> np.ndarray:
+        """A numeric expression's columns, or a categorical one's dummies without the first."""
+        self.require(column_names(lazy))
+        values, levels = self.all_rows.labels_or_numbers(lazy), self.levels_of(lazy)
+        if levels is None:
+            return np.asarray(values, dtype=float).reshape(self.size, -1)
+        return np.equal.outer(codes_among(values, levels, str(lazy)), np.arange(1, len(levels))).astype(float)
+
+    def special(self, special: Special) -> Any:
+        """The values of a special term. A latent one gives a rough estimate, which serves to scale priors."""
+
+        def values() -> Any:
+            if special.is_latent:
+                return self.plug_in(special)
+            if special.kind == "lag":
+                columns, gaps = self.previous(special, special.x)
+                columns = np.where(gaps[:, None] == 1, columns, np.nan)
+            else:
+                assert special.group is not None
+                means = self.group_means(special.group, exact_text(special.x), lambda s: s.dummies(special.x))
+                columns = means[self.grouping(special.group).codes]
+                if special.kind == "within":
+                    columns = self.dummies(special.x) - columns
+            return pd.Series(columns[:, 0]) if columns.shape[1] == 1 else columns
+
+        return self.cached(("special", exact_text(special)), values)
+
+    def previous(self, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
+        """The latest earlier value of `x` in each row's group, and how many time steps ago. With none: 0 and inf."""
+        assert lag.group is not None and lag.time is not None
+        keys = [*lag.group, lag.time]
+        self.require(keys)
+        histories = [history for sample in dict.fromkeys([self.training, self]) if (history := sample._history(lag, x))]
+        stacked = pd.concat([sample.frame[keys].astype(object) for sample in (self, *histories)], ignore_index=True)
+        events = pd.DataFrame(
+            {
+                "group": stacked.groupby(list(lag.group), sort=False, dropna=False).ngroup(),
+                "time": np.concatenate([sample._times(lag) for sample in (self, *histories)]),
+            }
+        )
+        now, past = events[: self.size].dropna(), events[self.size :].reset_index(drop=True)
+        past = past.assign(source=past.index, since=past["time"]).sort_values("time", kind="stable")
+        found = pd.merge_asof(
+            now.reset_index().sort_values("time"), past, on="time", by="group", allow_exact_matches=False
+        ).dropna()
+        values = np.vstack([history.dummies(x) for history in histories])
+        columns, gaps = np.zeros((self.size, values.shape[1])), np.full(self.size, np.inf)
+        columns[found["index"]] = values[found["source"].astype(int)]
+        gaps[found["index"]] = found["time"] - found["since"]
+        return columns, gaps
+
+    def _history(self, lag: Special, x: Lazy) -> Sample | None:
+        """The rows in which `x` and its time are known."""
+        assert lag.group is not None and lag.time is not None
+        keys = [*lag.group, lag.time]
+        names = [name for name in (*keys, *column_names(x)) if name in self.training.frame.columns]
+
+        def history() -> Sample | None:
+            if not set(names) <= set(self.uncut.columns) or (known := self.uncut.dropna(subset=names)).empty:
+                return None
+            repeats = self.uncut.duplicated(keys, keep=False) & self.uncut[keys].notna().all(axis=1)
+            if repeats.any() and not self.is_new:
+                raise error_at(
+                    lag,
+                    f"{lag} needs one row per group and time, but rows {listing(self.uncut.index[repeats])} repeat one, "
+                    f"first {listing(self.uncut.loc[repeats.to_numpy(), keys].iloc[0])}. Remove or average the repeats.",
+                )
+            return Sample(known, self.env, self.training._history(lag, x) if self.is_new else None)
+
+        return self.cached(("history", *keys, exact_text(x)), history)
+
+    def _times(self, lag: Special) -> np.ndarray:
+        assert lag.time is not None
+        column, what = self.frame[lag.time], f"The time {lag.time!r} of {lag}"
+        if column.dtype.kind in "mM":
+            raise error_at(lag, f"{what} holds dates. Number the occasions, so that one step is one lag.")
+        times = as_numbers(column, what, self.size)
+        if (is_odd := times % 1 > 0).any():
+            raise error_at(lag, f"{what} must count whole steps; it does not in rows {self.row_labels(is_odd)}.")
+        return times
+
+
+def _no_plug_in(special: Special) -> Any:
+    raise error_at(special, f"{special} cannot be used here.")
+
+
+def codes_among(values: Any, levels: pd.Index, what: str) -> np.ndarray:
+    """Each value's place among the training levels; -1 where it is missing."""
+    values = pd.Categorical(values)
+    places = np.append(levels.get_indexer(values.categories), -1)[values.codes]
+    if (is_unseen := (places < 0) & (values.codes >= 0)).any():
+        raise ModelError(
+            f"The levels ({listing(values[is_unseen].unique())}) in '{what}' are not present in the original data set, "
+            f"whose levels are {listing(levels)}."
+        )
+    return np.asarray(places)
+
+
+class Rows:
+    """Some rows of a sample, in the shape in which formulae reads a data frame."""
+
+    def __init__(self, sample: Sample, selected: np.ndarray | None) -> None:
+        self.sample, self.selected = sample, selected
+        self.size = sample.size if selected is None else len(selected)
+        self.shape, self.index = (self.size,), pd.RangeIndex(self.size)
+
+    def __getitem__(self, key: str | Special) -> Any:
+        values = self.sample.special(key) if isinstance(key, Special) else self.sample.column(key)
+        if self.selected is None or isinstance(values, np.ndarray):
+            return self.pick(values)
+        picked = values.iloc[self.selected].reset_index(drop=True)
+        return (
+            pd.Series(as_levels(picked), name=values.name) if isinstance(picked.dtype, pd.CategoricalDtype) else picked
+        )
+
+    def pick(self, values: np.ndarray) -> np.ndarray:
+        """These rows of an array over all the sample's rows."""
+        return values if self.selected is None else values[self.selected]
+
+    def labels(self, mask: np.ndarray) -> str:
+        """The index labels of the marked rows, for a message."""
+        return self.sample.row_labels(self.pick(np.arange(self.sample.size))[mask])
+
+    def evaluate(self, lazy: Lazy) -> Any:
+        with blamed_on(lazy):
+            return lazy.eval(self, self.sample.env)
+
+    def numbers(self, lazy: Lazy, what: str | None = None) -> np.ndarray:
+        return as_numbers(self.evaluate(lazy), what or repr(str(lazy)), self.size)
+
+    def labels_or_numbers(self, lazy: Lazy) -> Any:
+        values = self.evaluate(lazy)
+        if hasattr(values, "contrast"):  # the result of C()
+            return as_levels(pd.Categorical(values.data, values.levels, ordered=values.levels is not None))
+        if np.ndim(values) == 0 or len(values) != self.size:
+            raise error_at(lazy, f"{lazy} must have one value per row.")
+        return values if pd.api.types.is_numeric_dtype(values) else as_levels(values)
+
+
+@contextmanager
+def blamed_on(lazy: Lazy) -> Iterator[None]:
+    """Report whatever a function in the formula raises as an error that points at the term."""
+    try:
+        with np.errstate(all="ignore"):  # the values are checked afterwards
+            yield
+    except (ModelError, MemoryError):
+        raise
+    except Exception as error:
+        raise error_at(lazy, f"{lazy} cannot be evaluated. {type(error).__name__}: {error}") from error

@@ -1,0 +1,26 @@
+"""The library's exception and warnings, and the phrases that its messages share."""
+
+import difflib
+from collections.abc import Iterable
+from itertools import islice
+
+
+class ModelError(ValueError):
+    """A formula, data frame, prior or saved fit that the library refuses."""
+
+
+class ConvergenceWarning(UserWarning):
+    """The sampler's diagnostics say that the draws should not be trusted yet."""
+
+
+def listing(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, for a message."""
+    shown = [repr(str(item)) if isinstance(item, str) else str(item) for item in islice(items, limit + 1)]
+    return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
+
+
+def near_miss(name: object, candidates: Iterable[object]) -> str:
+    """A sentence that suggests the closest candidate, or nothing."""
+    by_folded = {str(candidate).casefold(): candidate for candidate in candidates}
+    close = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]!r}?" if close else ""

@@ -1,0 +1,1 @@
+"""Formula text to an immutable description of responses, terms and latent variables."""

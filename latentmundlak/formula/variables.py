@@ -1,0 +1,143 @@
+"""Rewrites responses and `latent()`, `me()` and `mi()` terms into one record per modelled variable."""
+
+from dataclasses import dataclass, replace
+
+from formulae.terms.call_resolver import LazyValue
+
+from latentmundlak.errors import ModelError
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, exact_text
+from latentmundlak.formula.description import Additions, Description, ResponseSpec
+from latentmundlak.formula.terms import single_term
+
+
+@dataclass(frozen=True)
+class VariableSpec:
+    """A variable with a likelihood: the outcome, a further response, or what a latent term is about."""
+
+    response: ResponseSpec
+    is_outcome: bool = False
+    unit: GroupKey | None = None  # one true value per group rather than per row
+    has_true_value: bool = False  # the true value enters a predictor
+    mean_groups: tuple[GroupKey, ...] = ()  # where its latent mean is used
+    is_centred: bool = False  # its deviation from a latent mean enters a predictor
+    own_lag: Special | None = None  # its latent-centred autoregression
+    is_correlated: bool = False  # with the other such variables on its unit
+    is_me: bool = False  # brms addresses its priors as meanme and sdme
+
+    @property
+    def name(self) -> str:
+        return self.response.name
+
+    @property
+    def additions(self) -> Additions:
+        return self.response.additions
+
+    @property
+    def is_latent(self) -> bool:
+        return self.has_true_value or bool(self.mean_groups)
+
+    @property
+    def allows_gaps(self) -> bool:
+        return self.additions.mi
+
+
+def variables_of(description: Description) -> dict[str, VariableSpec]:
+    """The outcome first."""
+    variables = {
+        response.name: VariableSpec(response, is_outcome=index == 0)
+        for index, response in enumerate(description.responses)
+    }
+    first_uses: dict[str, Special] = {}
+    for response in description.responses:
+        own_lags = _own_lags(response)
+        if own_lags:
+            variables[response.name] = replace(variables[response.name], own_lag=own_lags[0])
+        for special in response.specials():
+            if special.kind == "lag" or not special.is_latent or any(special is lag.x for lag in own_lags):
+                continue
+            if special.variable == response.name:
+                raise special.place.error(f"{special} is in the formula of {response.name} itself, which is a cycle.")
+            unwritten = VariableSpec(ResponseSpec(special.variable, single_term(special.x)))
+            variable = variables.get(special.variable, unwritten)
+            if special.uses_latent_mean:
+                variables[special.variable] = _with_mean(variable, special)
+            else:
+                _check_same_use(first_uses.setdefault(special.variable, special), special)
+                variables[special.variable] = _with_true_value(variable, special)
+    for variable in variables.values():
+        _check_units(variable)
+    if not description.mecor:
+        return {name: replace(variable, is_correlated=False) for name, variable in variables.items()}
+    return variables
+
+
+def _own_lags(response: ResponseSpec) -> list[Special]:
+    lags = [s for s in response.specials() if s.kind == "lag" and s.is_latent and s.x.variable == response.name]
+    for lag in lags:
+        if str(lag) != str(lags[0]):
+            raise lag.place.error(f"{response.name} can have one autoregression, not both {lags[0]} and {lag}.")
+    return lags
+
+
+def _with_mean(variable: VariableSpec, special: Special) -> VariableSpec:
+    response = variable.response
+    if special.family is not None:
+        if getattr(response.family, "name", response.family) not in (None, special.family):
+            raise special.place.error(f"{variable.name} is given two families; keep one.")
+        response = replace(response, family=response.family or special.family)
+    if special.trials is not None:
+        additions = replace(response.additions, trials=special.trials)
+        response = replace(response, additions=additions, family=response.family or "binomial")
+    assert special.group is not None
+    groups = tuple(dict.fromkeys([*variable.mean_groups, special.group]))
+    is_centred = variable.is_centred or special.latent
+    return replace(variable, response=response, mean_groups=groups, is_correlated=True, is_centred=is_centred)
+
+
+def _with_true_value(variable: VariableSpec, special: Special) -> VariableSpec:
+    additions, is_written = variable.additions, variable.response.main is not None
+    if special.kind == "me":
+        if is_written and additions.mi:
+            raise special.place.error(f"{variable.name} is a response with mi(), so use it as mi({variable.name}).")
+        additions = replace(additions, measurement_se=special.se)
+    elif is_written and not additions.mi:
+        raise special.place.error(f"{special} needs its formula to allow gaps: write '{variable.name} | mi() ~ ...'.")
+    else:
+        additions = replace(additions, mi=True)
+    if special.idx is not None and additions.index is None:
+        raise special.place.error(f"{special} needs index() in the formula of {variable.name}, to match idx= against.")
+    if special.idx is None and additions.subset is not None:
+        raise special.place.error(
+            f"{variable.name} has subset(), so rows do not align. Give it index(key) and write mi(..., idx=key)."
+        )
+    return replace(
+        variable,
+        response=replace(variable.response, additions=additions),
+        unit=(special.idx,) if special.idx else special.group,
+        has_true_value=True,
+        is_me=special.kind == "me",
+        is_correlated=variable.is_correlated or special.kind == "me" or not is_written,
+    )
+
+
+def _check_same_use(first: Special, special: Special) -> None:
+    def identity(use: Special) -> tuple[object, ...]:
+        return use.kind, use.group, use.idx, _se_text(use.se)
+
+    if identity(first) != identity(special):
+        raise special.place.error(f"{first} and {special} give {first.variable} two different true values; keep one.")
+
+
+def _se_text(se: Lazy | None) -> object:
+    return se.value if isinstance(se, LazyValue) else se and exact_text(se)
+
+
+def _check_units(variable: VariableSpec) -> None:
+    if variable.is_outcome and variable.unit is not None:
+        raise ModelError(f"The outcome {variable.name} has one value per row. Put its formula after another.")
+    if variable.own_lag and (variable.has_true_value or variable.additions.measurement_se is not None):
+        raise variable.own_lag.place.error(
+            f"{variable.name} has an autoregression, so it cannot also be measured with error or used in mi()."
+        )
+    if variable.mean_groups and variable.additions.subset is not None and variable.unit is None:
+        raise ModelError(f"The exposure {variable.name} cannot have subset(). Mark its gaps with '| mi()' instead.")

@@ -1,0 +1,143 @@
+"""Rewriting expressions: linear forms, sums over groups and substitution."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from latentmundlak.design.groups import summing_matrix
+from latentmundlak.graph.expression import (
+    ELEMENTWISE,
+    ONE,
+    ZERO,
+    Node,
+    Unit,
+    add_all,
+    apply,
+    common_unit,
+    data,
+    dot,
+    shared,
+    spread,
+    walk,
+)
+
+# Each variable's coefficient. The key ONE holds the part that is free of variables.
+type LinearForm = dict[Node, Node]
+
+
+class NotLinear(Exception):
+    """An expression has no linear form in the variables asked for."""
+
+
+def _refuse_product(first: Node, second: Node) -> Node:
+    raise NotLinear
+
+
+def linear_form(
+    root: Node,
+    is_variable: Callable[[Node], bool],
+    product: Callable[[Node, Node], Node] = _refuse_product,
+    descend: Callable[[Node], bool] | None = None,
+) -> LinearForm:
+    """`root` as a sum of coefficient times variable. `product` may turn two variables into one."""
+    forms: dict[Node, LinearForm] = {}
+    for node in walk([root], descend):
+        if is_variable(node):
+            forms[node] = {node: ONE}
+        elif any(arg in forms for arg in node.args):
+            forms[node] = _combined(node, [forms.get(arg, {ONE: arg}) for arg in node.args], product)
+    return forms.get(root, {ONE: root})
+
+
+def _combined(node: Node, operands: list[LinearForm], product: Callable[[Node, Node], Node]) -> LinearForm:
+    first, last = operands[0], operands[-1]
+    match node.op:
+        case "add" | "sub":
+            return {key: apply(node.op, first.get(key, ZERO), last.get(key, ZERO)) for key in first | last}
+        case "neg":
+            return {key: -coefficient for key, coefficient in first.items()}
+        case "true_div" if list(last) == [ONE]:
+            return {key: coefficient / last[ONE] for key, coefficient in first.items()}
+        case "mul":
+            result: LinearForm = {}
+            for left, left_coefficient in first.items():
+                for right, right_coefficient in last.items():
+                    key = right if left is ONE else left if right is ONE else product(left, right)
+                    result[key] = result.get(key, ZERO) + left_coefficient * right_coefficient
+            return result
+    raise NotLinear
+
+
+def assembled(form: LinearForm) -> Node:
+    return add_all(coefficient * variable for variable, coefficient in form.items())
+
+
+def group_sum(node: Node, source: Unit, target: Unit | None) -> Node:
+    """The sum over the elements of `source` in each element of `target`, or over all of them.
+
+    Whatever is linear in the data is summed now, so that evaluating it no longer visits `source`.
+    """
+    if source is target or node is ZERO:
+        return node
+
+    def varies(part: Node) -> bool:
+        return part.unit is not None and not (target is not None and target.is_within(part.unit))
+
+    def is_column(part: Node) -> bool:
+        if varies(part) and part.op not in ("data", "dot", *ELEMENTWISE):
+            raise NotLinear
+        return varies(part) and not part.args
+
+    try:
+        form = linear_form(node, is_column, _column_product, descend=varies)
+    except NotLinear:
+        return shared(("sum", node.serial, source, target), lambda: Node("sum", (node,), target, source))
+    return add_all(coefficient * _summed_column(column, source, target) for column, coefficient in form.items())
+
+
+def _column_product(first: Node, second: Node) -> Node:
+    if first.op == second.op == "data":
+        return first * second
+    if first.op == second.op:
+        raise NotLinear
+    weights, columns = (first, second) if second.op == "dot" else (second, first)
+
+    def weighted() -> Node:
+        unit = common_unit([first, second])
+        assert unit is not None
+        matrix = spread(columns.payload[0], columns.unit, unit) * spread(weights.payload, weights.unit, unit)[:, None]
+        return dot(matrix, columns.payload[1], unit)
+
+    return shared(("weighted", weights.serial, columns.serial), weighted)
+
+
+def _summed_column(column: Node, source: Unit, target: Unit | None) -> Node:
+    def summed() -> Node:
+        if column.op != "dot":
+            values = np.broadcast_to(spread(column.payload, column.unit, source), source.size)
+            if target is None:
+                return data(values.sum())
+            return data(np.bincount(source.parents[target], values, target.size), target, column.is_value)
+        matrix, positions = spread(column.payload[0], column.unit, source), column.payload[1]
+        if target is None:
+            single = Unit("total", 1)
+            return Node("sum", (dot(matrix.sum(0, keepdims=True), positions, single),), None, single)
+        return dot(summing_matrix(source.parents[target], target.size) @ matrix, positions, target)
+
+    return shared(("summed", column.serial, source, target), summed)
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The roots with each key replaced by its value. The values are not searched in turn."""
+    roots, done = list(roots), dict(replacements)
+    for node in walk(roots, lambda part: part not in replacements):
+        if node in done or not any(arg in done for arg in node.args):
+            continue
+        args = tuple(done.get(arg, arg) for arg in node.args)
+        if node.op == "sum":
+            done[node] = group_sum(args[0], node.payload, node.unit)
+        elif node.op in ELEMENTWISE:
+            done[node] = apply(node.op, *args)
+        else:
+            done[node] = Node(node.op, args, common_unit(args), node.payload)
+    return [done.get(root, root) for root in roots]

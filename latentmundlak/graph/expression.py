@@ -1,0 +1,304 @@
+"""The expressions that every predictor, latent value and density is written in.
+
+An expression is a scalar or holds one value per element of a unit: the rows, or the levels of a
+grouping. Operands on different units broadcast to the finer one. Equal operations on equal operands
+give the same node, and operations on data alone are carried out at once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from scipy import special
+
+# NumPy's version of each elementwise operation. PyTensor's has the same name.
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "true_div": np.divide,
+    "pow": np.power,
+    "neg": np.negative,
+    "square": np.square,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "log2": np.log2,
+    "log10": np.log10,
+    "abs": np.abs,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "tanh": np.tanh,
+    "arctan": np.arctan,
+    "erfc": special.erfc,
+    "gammaln": special.gammaln,
+    "sigmoid": special.expit,
+    "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    "logaddexp": np.logaddexp,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "lt": lambda x, y: np.less(x, y).astype(float),
+}
+
+
+@dataclass(eq=False)
+class Unit:
+    """What an expression holds one value for. `parents` maps its elements to each coarser unit."""
+
+    name: str
+    size: int
+    parents: dict[Unit, np.ndarray] = field(default_factory=dict)
+    relatives: list[Unit] = field(default_factory=list, repr=False)
+
+    def is_within(self, other: Unit | None) -> bool:
+        return other is None or other is self or other in self.parents
+
+
+def finer(first: Unit | None, second: Unit | None) -> Unit | None:
+    """The coarsest unit that lies within both."""
+    if first is None or second is None:
+        return first or second
+    candidates = [first, second, *sorted(first.relatives, key=lambda unit: unit.size)]
+    return next(unit for unit in candidates if unit.is_within(first) and unit.is_within(second))
+
+
+class Node:
+    """One operation. `payload` holds what is not an operand: an array, a position or a name."""
+
+    __slots__ = ("__weakref__", "args", "is_value", "op", "payload", "serial", "unit")
+    __array_ufunc__ = None
+    _serials = itertools.count()
+
+    def __init__(
+        self,
+        op: str,
+        args: tuple[Node, ...] = (),
+        unit: Unit | None = None,
+        payload: Any = None,
+        is_value: bool = False,
+    ) -> None:
+        self.op, self.args, self.unit, self.payload = op, args, unit, payload
+        # Marks responses and predictors, which residuals are linear in, apart from sizes, masks and sds.
+        self.is_value = is_value
+        self.serial = next(self._serials)
+
+    @property
+    def home(self) -> Unit:
+        """The unit of a node that is not a scalar."""
+        assert self.unit is not None
+        return self.unit
+
+    def __add__(self, other: Operand) -> Node:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Node:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Node:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Node:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return apply("true_div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return apply("true_div", other, self)
+
+    def __pow__(self, other: Operand) -> Node:
+        return apply("pow", self, other)
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+
+type Operand = Node | float
+
+_shared: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+
+
+def shared(key: tuple[Any, ...], make: Callable[[], Node]) -> Node:
+    """The live node made under this key, or a new one."""
+    node = _shared.get(key)
+    if node is None:
+        node = _shared[key] = make()
+    return node
+
+
+def constant(value: float) -> Node:
+    """A number that belongs to the model's form. One that comes from the data is `data`."""
+    return shared(("constant", float(value)), lambda: Node("constant", payload=float(value)))
+
+
+ZERO, ONE = constant(0), constant(1)
+
+
+def data(values: Any, unit: Unit | None = None, is_value: bool = False) -> Node:
+    return Node("data", unit=unit, payload=np.asarray(values, dtype=float), is_value=is_value)
+
+
+def indicator(mask: np.ndarray, unit: Unit) -> Node:
+    return ONE if mask.all() else data(mask, unit) if mask.any() else ZERO
+
+
+def parameter(position: int) -> Node:
+    """One entry of the parameter vector."""
+    return Node("parameter", payload=int(position))
+
+
+def dot(matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> Node:
+    """Columns times the parameters at `positions`."""
+    return Node("dot", unit=unit, payload=(matrix, np.asarray(positions, dtype=np.intp)), is_value=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Effect:
+    """A standard normal per element of a unit. Where `active` is false it has no influence and is zero."""
+
+    name: str
+    active: np.ndarray | None = None
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """Each active element's place among the active ones."""
+        assert self.active is not None
+        return np.cumsum(self.active) - 1
+
+
+def effect(name: str, unit: Unit, active: np.ndarray | None = None) -> Node:
+    return Node("effect", unit=unit, payload=Effect(name, None if active is None or active.all() else active))
+
+
+@dataclass(frozen=True)
+class Given:
+    """One element of a named variable, per level of a grouping or per row."""
+
+    name: str
+    element: tuple[int, ...] = ()
+    group: tuple[str, ...] | None = None
+
+
+def given(what: Given, unit: Unit) -> Node:
+    """Values that whoever evaluates the expression supplies, such as a fitted group effect."""
+    return Node("given", unit=unit, payload=what)
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A discrete variable that takes one of `values` where `is_missing`."""
+
+    name: str
+    values: np.ndarray
+    is_missing: np.ndarray
+
+
+def as_node(value: Operand) -> Node:
+    return value if isinstance(value, Node) else constant(value)
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    args = tuple(as_node(operand) for operand in operands)
+    return _simplified(op, args) or shared((op, *(arg.serial for arg in args)), lambda: _make(op, args))
+
+
+def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
+    first, last = args[0], args[-1]
+    match op:
+        case "add" | "sub" if last is ZERO:
+            return first
+        case "add" if first is ZERO:
+            return last
+        case "sub" if first is ZERO:
+            return -last
+        case "sub" if first is last:
+            return ZERO
+        case "mul" if first is ZERO or last is ZERO:
+            return ZERO
+        case "mul" if first is ONE:
+            return last
+        case "mul" | "true_div" | "pow" if last is ONE:
+            return first
+        case "true_div" if first is ZERO:
+            return ZERO
+        case "true_div" if first is last:
+            return ONE
+        case "neg" if first.op == "neg":
+            return first.args[0]
+        case "square" if first.op == "sqrt":
+            return first.args[0]
+        case "square":
+            return first * first
+    return None
+
+
+def _make(op: str, args: tuple[Node, ...]) -> Node:
+    unit = common_unit(args)
+    if all(arg.op == "constant" for arg in args):
+        return constant(ELEMENTWISE[op](*(arg.payload for arg in args)))
+    if all(arg.op in ("constant", "data") for arg in args):
+        values = ELEMENTWISE[op](*(spread(arg.payload, arg.unit, unit) for arg in args))
+        return data(values, unit, any(arg.is_value for arg in args))
+    return Node(op, args, unit)
+
+
+def common_unit(nodes: Iterable[Node]) -> Unit | None:
+    unit = None
+    for node in nodes:
+        unit = finer(unit, node.unit)
+    return unit
+
+
+def spread(values: Any, source: Unit | None, target: Unit | None) -> Any:
+    """Values on `source`, repeated for each element of the finer `target`. Scalars stay scalars."""
+    return values if source is None or target is None or source is target else values[target.parents[source]]
+
+
+def add_all(nodes: Iterable[Operand]) -> Node:
+    return sum(nodes, start=ZERO)  # type: ignore[return-value]
+
+
+def square(value: Operand) -> Node:
+    return apply("square", value)
+
+
+def sqrt(value: Operand) -> Node:
+    return apply("sqrt", value)
+
+
+def log(value: Operand) -> Node:
+    return apply("log", value)
+
+
+def walk(roots: Iterable[Node], descend: Callable[[Node], bool] | None = None) -> Iterator[Node]:
+    """Every node under the roots, once, operands first."""
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if descend is None or descend(node):
+                stack.extend((arg, False) for arg in reversed(node.args))
+
+
+def leaves(roots: Iterable[Node], op: str) -> list[Node]:
+    return [node for node in walk(roots) if node.op == op]

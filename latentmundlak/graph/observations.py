@@ -1,0 +1,110 @@
+"""What a model observes, and the quantities that it reports beside its parameters."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from latentmundlak.design.records import Variable
+from latentmundlak.formula.calls import GroupKey
+from latentmundlak.graph import true_values
+from latentmundlak.graph.autoregression import Piece
+from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.expression import ZERO, Node, Unit, add_all, data, indicator, sqrt, square
+from latentmundlak.graph.families import Parameters, log_density, normal_density
+
+ROW_DIM = "__row__"  # not Bambi's __obs__, whose length changes with each prediction
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """One variable's likelihood."""
+
+    variable: Variable
+    unit: Unit
+    is_counted: np.ndarray
+    parameters: Parameters
+    value: list[Node]
+    density: Node  # per element; zero where it is not counted
+    normal: list[Piece] = field(default_factory=list)  # the same density, if it is Gaussian
+    predictor: Node | None = None  # otherwise, the one predictor of its mean
+    correction: Node = ZERO
+
+
+def observation_of(builder: Builder, variable: Variable) -> Observation:
+    measured, unit, coding = builder.measurements(variable), builder.units.of(variable), variable.coding
+    columns = measured.values.reshape(unit.size, -1).T
+    value = [data(column, unit, is_value=True) for column in columns]
+    if coding.is_gaussian:
+        return _gaussian(builder, variable, value[0])
+    is_counted, correction = measured.observed, ZERO
+    if builder.is_imputed(variable):
+        is_counted, value[0] = measured.is_modelled, builder.true_value(variable)
+        if value[0].op != "given":
+            correction = builder.imputation(variable).correction
+        if coding.is_discrete_choice:
+            is_level = true_values.level_indicators(value[0], true_values.choice_values(builder, variable))
+            value[0] = coding.level_codes(add_all(code * node for code, node in enumerate(is_level)))
+    parameters, predictor = builder.likelihood_parameters(variable), builder.predictor(variable, variable.parent, 0)
+    density = indicator(is_counted, unit) * log_density(coding, parameters, predictor, value)
+    single = None if coding.coefficient_levels else predictor
+    return Observation(variable, unit, is_counted, parameters, value, density, predictor=single, correction=correction)
+
+
+def _gaussian(builder: Builder, variable: Variable, value: Node) -> Observation:
+    measured, unit = builder.measurements(variable), builder.units.of(variable)
+    is_seen, (mean, sd) = indicator(measured.observed, unit), builder.normal_moments(variable)
+    if measured.measurement_se is not None:
+        sd = sqrt(true_values.measured_variance(sd, data(measured.measurement_se, unit)))
+    pieces = [Piece(is_seen, mean, square(sd))]
+    if variable.spec.own_lag:
+        pieces = [Piece(is_seen * piece.mask, piece.mean, piece.variance) for piece in builder.autoregression(variable)]
+    density = add_all(piece.mask * normal_density(value, piece.mean, piece.variance) for piece in pieces)
+    return Observation(variable, unit, measured.observed, {"mu": mean, "sigma": sd}, [value], density, pieces)
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """A reported variable. `nodes` has one expression per entry of its dims other than the unit's."""
+
+    name: str
+    dims: tuple[str, ...]  # the unit's first
+    unit: Unit | None
+    nodes: dict[tuple[int, ...], Node]
+    group: GroupKey | None = None
+    is_offset: bool = False
+
+
+def outputs_of(builder: Builder) -> list[Output]:
+    """Correlations, group effects and latent values. Call it once the observations are built."""
+    table, naming, outputs = builder.table, builder.table.naming, []
+    for block in builder.design.blocks:
+        rows = builder.cholesky(block)
+        for name, (later, earlier) in zip(block.pair_names(), block.pairs(), strict=True):
+            correlation = add_all(a * b for a, b in zip(rows[later], rows[earlier], strict=False))
+            outputs.append(Output(naming.of(name), (), None, {(): correlation}))
+    for term, record in table.effects.items():
+        assert record.slot.variable is not None
+        widths = (term.term.width, len(record.slot.variable.coefficient_levels(record.slot.parameter) or [0]))
+        elements = {builder.index_of(term, element): element for element in itertools.product(*map(range, widths))}
+        unit, effects = builder.units.group(term.group), {i: builder.group_effect(term, e) for i, e in elements.items()}
+        outputs.append(Output(record.name, record.dims, unit, effects, term.group))
+        if all(node.op != "given" for node in effects.values()) and naming.is_noncentered(record.slot):
+            offsets = {index: builder.standardised_effect(term, element) for index, element in elements.items()}
+            outputs.append(Output(f"{record.name}_offset", record.dims, unit, offsets, term.group, is_offset=True))
+
+    def add(name: str, group: GroupKey | None, node: Node) -> None:
+        dim, unit = (
+            (ROW_DIM, builder.units.rows) if group is None else (table.factor_dim(group), builder.units.group(group))
+        )
+        outputs.append(Output(naming.of(name), (dim,), unit, {(): node}, group))
+
+    for variable in builder.design.variables.values():
+        spec = variable.spec
+        for group in dict.fromkeys([*spec.mean_groups, *filter(None, [spec.own_lag and spec.own_lag.group])]):
+            add(variable.mean_name(group), group, builder.latent_mean(variable, group, "link"))
+        if spec.has_true_value or builder.is_imputed(variable):
+            add(variable.true_name, spec.unit, builder.true_value(variable))
+    for name, node in builder.lagged.items():
+        add(name, None, node)
+    return outputs

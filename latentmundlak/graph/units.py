@@ -1,0 +1,56 @@
+"""The units of a sample, and how they nest."""
+
+import numpy as np
+
+from latentmundlak.design.records import Design, Variable
+from latentmundlak.design.sample import Sample
+from latentmundlak.formula.calls import GroupKey
+from latentmundlak.graph.expression import Node, Unit, data
+
+
+class Units:
+    def __init__(self, design: Design, sample: Sample) -> None:
+        self.sample, self.rows = sample, Unit("rows", sample.size)
+        self._groups: dict[GroupKey, Unit] = {}
+        self.rows.relatives.append(self.rows)
+        self._design = design
+
+    def group(self, key: GroupKey) -> Unit:
+        if key not in self._groups:
+            for variable in self._design.variables.values():
+                if variable.spec.unit == key and variable.spec.additions.index:
+                    variable.measurements(self.sample)  # defines the groups
+            self._groups[key] = self._new_unit(key)
+        return self._groups[key]
+
+    def _new_unit(self, key: GroupKey) -> Unit:
+        grouping = self.sample.grouping(key)
+        unit = Unit(grouping.name, grouping.size, relatives=self.rows.relatives)
+        for other_key, other in self._groups.items():
+            rival = self.sample.grouping(other_key)
+            if np.array_equal(rival.codes, grouping.codes) and rival.size == grouping.size:
+                return other
+            if (codes := grouping.parent_codes(rival)) is not None and self._nests(key, other_key):
+                unit.parents[other] = codes
+            if (codes := rival.parent_codes(grouping)) is not None and self._nests(other_key, key):
+                other.parents[unit] = codes
+        self.rows.parents[unit] = grouping.codes
+        self.rows.relatives.append(unit)
+        return unit
+
+    def _nests(self, inner: GroupKey, outer: GroupKey) -> bool:
+        """A few new rows may nest by chance, where the training data does not."""
+        training = self.sample.training
+        return not self.sample.is_new or training.grouping(inner).parent_codes(training.grouping(outer)) is not None
+
+    def of(self, variable: Variable) -> Unit:
+        return self.rows if variable.spec.unit is None else self.group(variable.spec.unit)
+
+    def column(self, values: np.ndarray, unit: Unit) -> Node:
+        """Data on the coarsest unit in which it is constant, so that what it multiplies stays there."""
+        for parent in sorted(unit.parents, key=lambda parent: parent.size):
+            coarse = np.zeros(parent.size)
+            coarse[unit.parents[parent]] = values
+            if np.array_equal(coarse[unit.parents[parent]], values):
+                return data(coarse, parent)
+        return data(values, unit)

@@ -1,0 +1,1 @@
+"""Defaults, Stan text and brms's addresses to one prior per parameter."""

@@ -1,0 +1,48 @@
+"""Every place in a design that takes a prior."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from latentmundlak.design.columns import Term
+from latentmundlak.design.records import Block, Design, GroupTerm, Linear, Variable
+
+
+@dataclass(eq=False)
+class Slot:
+    """`kind` is intercept, slope, group, hsgp, scalar (a family's parameter) or correlation."""
+
+    name: str
+    kind: str
+    variable: Variable | None = None
+    parameter: str = ""
+    linear: Linear | None = None
+    term: Term | None = None
+    effect: GroupTerm | None = None
+    block: Block | None = None
+    prior: Any = None
+    is_default: bool = True
+    typical: Any = None  # the default prior, which tells the sampler the parameter's units
+    centres_latent: bool = True  # an intercept's prior applies at the means of me() and mi() terms too
+
+    @property
+    def key(self) -> str:
+        """The name without its prefix."""
+        return self.name.removeprefix(
+            self.linear.prefix if self.linear else self.variable.prefix if self.variable else ""
+        )
+
+
+def slots_of(design: Design) -> dict[str, Slot]:
+    slots = []
+    for variable in design.variables.values():
+        for parameter, linear in variable.linear_predictors():
+            for term in (term for term in linear.terms if term.kind != "offset"):
+                kind = "slope" if term.is_slope else term.kind
+                slots.append(Slot(linear.prefix + term.name, kind, variable, parameter, linear, term))
+            for effect in linear.effects:
+                slots.append(
+                    Slot(linear.prefix + effect.name, "group", variable, parameter, linear, effect.term, effect)
+                )
+        slots += [Slot(variable.prefix + name, "scalar", variable, name) for name in variable.scalar_parameters]
+    slots += [Slot(block.name, "correlation", block=block) for block in design.blocks]
+    return {slot.name: slot for slot in slots}

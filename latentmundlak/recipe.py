@@ -1,0 +1,75 @@
+"""Everything that a model was made from, so that it can be made again in another process or from a file."""
+
+import sys
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import bambi
+import pandas as pd
+from formulae.terms.call_resolver import LazyCall, LazyVariable
+
+from latentmundlak.design.assemble import Options
+from latentmundlak.errors import ModelError
+from latentmundlak.formula.calls import SPECIAL_NAMES, parts
+from latentmundlak.formula.containers import Formulas, bf
+from latentmundlak.formula.description import Description
+from latentmundlak.graph.parameters import Naming
+from latentmundlak.priors.resolve import Priors
+
+
+@dataclass
+class Recipe:
+    formulas: Formulas
+    data: pd.DataFrame  # as it was passed, with any rows that dropna leaves out
+    options: Options
+    priors: list[Priors]  # each layer overrides the earlier ones
+    naming: Naming
+    auto_scale: bool = True
+    potentials: Any = None
+    namespace: dict[str, Any] = field(default_factory=dict)  # the caller's objects that the formulas name
+
+
+def formulas_of(formula: Any) -> Formulas:
+    if isinstance(formula, str):
+        return bf(formula)
+    if isinstance(formula, bambi.Formula):
+        return bf(formula.main, *formula.additionals)
+    if not isinstance(formula, Formulas):
+        raise ModelError("'.formula' must be instance of 'str' or 'bambi.Formula', or made with bf().")
+    return formula
+
+
+def caller_namespace(extra: Any, owner: object = None) -> Mapping[str, Any]:
+    """The variables of the code that called the library. The constructors of `owner`'s subclasses do not count."""
+    if not isinstance(extra, dict | None):
+        raise ModelError("'namespace' must be a dictionary or None")
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_globals.get("__name__", "").partition(".")[0] == "latentmundlak"
+        or (owner is not None and frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is owner)
+    ):
+        frame = frame.f_back
+    return ChainMap(dict(frame.f_locals), frame.f_globals, extra or {})
+
+
+def shadowed_specials(namespace: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(name for name in SPECIAL_NAMES if callable(namespace.get(name)))
+
+
+def named_objects(description: Description, namespace: Mapping[str, Any], data: pd.DataFrame) -> dict[str, Any]:
+    """The part of the namespace that the formulas use, so that a model keeps nothing else alive."""
+    found = {}
+    for response in description.responses:
+        for part in (part for lazy in response.all_expressions() for part in parts(lazy)):
+            if isinstance(part, LazyCall):
+                root, _, attribute = part.callee.partition(".")
+                if root in namespace and (attribute or callable(namespace[root])):
+                    found[root] = namespace[root]
+            elif isinstance(part, LazyVariable) and part.name in namespace:
+                value = namespace[part.name]
+                if part.name not in data.columns and part.name not in response.parameters:
+                    is_column = isinstance(value, pd.Series) and value.index.equals(data.index)
+                    found[part.name] = value.reset_index(drop=True) if is_column else value
+    return found

@@ -1,0 +1,1 @@
+"""Draws to labelled results: summaries, effects, predictions, cross-validation and files."""

@@ -1,0 +1,201 @@
+"""Leave-one-out scores of the outcome, with the held-out unit's latent values integrated out."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import arviz as az
+import numpy as np
+import xarray as xr
+from arviz_stats.utils import ELPDData
+from scipy.special import logsumexp
+
+from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.formula.calls import GroupKey, column_names
+from latentmundlak.graph.algebra import linear_form
+from latentmundlak.graph.builder import Builder, Knowledge
+from latentmundlak.graph.density import Density, collapsed, summed_over_choices
+from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, leaves, square
+from latentmundlak.graph.families import normal_density
+from latentmundlak.graph.numeric import over_draws
+from latentmundlak.graph.observations import Observation, observation_of
+from latentmundlak.graph.pymc_model import OBS_DIM
+from latentmundlak.graph.sites import with_sites
+from latentmundlak.memory import require_memory
+from latentmundlak.results.fit import Fit
+from latentmundlak.results.fitted_values import FittedValues
+from latentmundlak.results.quadrature import Quadrature
+from latentmundlak.results.summary import scalar_names
+from latentmundlak.results.tree import dataset, labelled
+
+
+def loo(fit: Fit, by: str | None, **options: Any) -> ELPDData:
+    scores = held_out_log_likelihood(fit, by)
+    posterior = fit.posterior[scalar_names(fit)]
+    return az.loo(
+        xr.DataTree.from_dict({"posterior": posterior, "log_likelihood": scores}), **{"pointwise": True, **options}
+    )
+
+
+def held_out_log_likelihood(fit: Fit, by: str | None) -> xr.Dataset:
+    """The log density of each row's or group's outcome, given the parameters and all other observations."""
+    design, outcome = fit.design, fit.design.outcome
+    measured = outcome.measurements(design.sample)
+    if not outcome.coding.is_gaussian and (
+        measured.measurement_se is not None or (outcome.spec.is_latent and not measured.observed.all())
+    ):
+        raise ModelError(f"LOO is not available for {outcome.name}: it is imputed, and not Gaussian.")
+    if by is None:
+        require_memory(
+            24 * design.sample.size * fit.size, "The pointwise log likelihood", "Thin the draws, or pass by=."
+        )
+        dim, kept = OBS_DIM, np.flatnonzero(measured.observed)
+        values, labels = _by_row(fit), kept
+    else:
+        key = _held_out_groups(fit, by)
+        grouping = design.sample.grouping(key)
+        dim, kept = f"{by}__factor_dim", np.unique(grouping.codes[measured.observed])
+        values, labels = _by_group(fit, key), grouping.labels[kept]
+    scores = labelled((dim,), values if len(kept) == len(values) else values[kept], fit.chains)
+    return dataset(fit.table, {fit.table.naming.of(outcome.name): scores}, {**fit.coords, dim: labels})
+
+
+def _held_out_groups(fit: Fit, by: str) -> GroupKey:
+    sample = fit.design.sample
+    key = (by,) if by in sample.frame.columns else tuple(str(by).split(":"))
+    for name in key:
+        if name not in sample.frame.columns:
+            raise ModelError(f"by={by!r} is not a column of the data.{near_miss(name, sample.frame.columns)}")
+        if sample.frame[name].hasnans:
+            raise ModelError(f"by={by!r} is missing in rows {sample.row_labels(sample.frame[name].isna().to_numpy())}.")
+    grouping = sample.grouping(key)
+    for _, linear in fit.design.outcome.linear_predictors():
+        rows = fit.design.outcome.measurements(sample).rows
+        for term in (term for term in linear.slopes if not term.factors and term.width >= min(2, grouping.size - 1)):
+            homes = [np.unique(rows.pick(grouping.codes)[column != 0]) for column in term.plug_in.T]
+            if sum(len(home) == 1 for home in homes) >= (grouping.size - 1) / 2:
+                raise ModelError(
+                    f"LOO by {by} is refused: {term.name} gives each group a coefficient of its own, about which the other "
+                    "groups say nothing. Leave out rows instead, or use (1|g)."
+                )
+    return key
+
+
+def _setting(fit: Fit, inside: list[GroupKey]) -> tuple[Builder, list[Observation], FittedValues]:
+    """The observations with the rows' and these groupings' unknowns open, and all others at their fitted draws."""
+    sample = fit.design.sample
+
+    def is_fitted(group: GroupKey | None) -> bool:
+        return group is not None and not any(
+            np.array_equal(sample.grouping(group).codes, sample.grouping(g).codes) for g in inside
+        )
+
+    builder = Builder(fit.table, knowledge=Knowledge(is_fitted))
+    observations = [observation_of(builder, variable) for variable in fit.design.variables.values()]
+    fitted = FittedValues(fit, sample, 0)
+    fitted.prepare([node for observation in observations for node in (observation.density, observation.correction)])
+    return builder, observations, fitted
+
+
+def _separable(observations: list[Observation], fitted: FittedValues) -> Density:
+    """Collapsed only so far that the elements of a unit stay independent given the coarser ones."""
+    density = collapsed(observations)
+    sampled = density.sampled()
+    tied = {
+        part.unit
+        for part in density.squares
+        for normal in leaves([part.residual, part.weight], "effect")
+        if not part.unit.is_within(normal.unit)
+    }
+    if tied and sampled:
+        normals = leaves([observation.density for observation in observations], "effect")
+        density = collapsed(observations, barred=[normal for normal in normals if normal.unit in tied])
+    return with_sites(density, fitted.fit.vector, fitted)
+
+
+def _integrated(quadrature: Quadrature, fitted: FittedValues, unit: Unit) -> np.ndarray:
+    vector = fitted.fit.vector
+
+    def compute(draws: slice) -> np.ndarray:
+        return quadrature(vector[:, draws], lambda node, index: fitted(node, index, draws))
+
+    return over_draws(compute, unit.size, vector.shape[1], fitted.sample.size)
+
+
+def _by_row(fit: Fit) -> np.ndarray:
+    design, outcome = fit.design, fit.design.outcome
+    own_columns = set(column_names(outcome.spec.response.expression))
+    for special in outcome.spec.response.specials():
+        if special.kind == "lag" and own_columns.intersection(column_names(special.x)):
+            raise ModelError(
+                f"LOO by row is refused with {special}: a held-out outcome would still predict the next one. "
+                f"Pass by={':'.join(special.group or ())!r}."
+            )
+    finest = sorted(design.groups(), key=lambda group: -design.sample.grouping(group).size)[:1]
+    builder, observations, fitted = _setting(fit, finest)
+    density, rows = _separable(observations, fitted), builder.units.rows
+    if (
+        not density.standardised.issuperset(normal for normal in density.sampled() if normal.unit is not rows)
+        and len({n.unit for n in density.sampled()}) > 1
+    ):
+        # Two levels of rough quadrature cost much and gain little; a group's other rows pin its values down.
+        builder, observations, fitted = _setting(fit, [])
+        density, rows = _separable(observations, fitted), builder.units.rows
+    top = min([rows, *(normal.home for normal in density.sampled())], key=lambda unit: unit.size)
+    return _integrated(Quadrature(density, top, rows, _row_density(density, observations[0])), fitted, rows)
+
+
+def _row_density(density: Density, outcome: Observation) -> Node:
+    """The log density of a row's outcome given the sampled normals, and all else that the eliminated ones explain."""
+    if leaves([outcome.density], "choice"):
+        others = [part for part in density.parts if part.owner != outcome.variable.name]
+        return summed_over_choices(density.parts)[-1].node - summed_over_choices(others)[-1].node
+    if not outcome.normal:
+        return next(part.node for part in density.parts if part.owner == outcome.variable.name)
+    (piece,) = outcome.normal
+    mean, variance = density.rewritten([piece.mean, piece.variance])
+    sampled = set(density.sampled())
+    form = linear_form(mean, lambda node: node.op == "effect" and node not in sampled)
+    # The row's own pull on the posterior of its mean is taken back out.
+    kept = 1 - add_all(square(loading) for normal, loading in form.items() if normal is not ONE) / variance
+    return piece.mask * normal_density((outcome.value[0] - form.get(ONE, ZERO)) / kept, ZERO, variance / kept)
+
+
+def _by_group(fit: Fit, key: GroupKey) -> np.ndarray:
+    sample, chain = fit.design.sample, [key]
+    for group in sorted(fit.design.groups(), key=lambda group: sample.grouping(group).size):
+        if sample.grouping(group).parent_codes(sample.grouping(chain[-1])) is not None:
+            chain.append(group)
+    builder, observations, fitted = _setting(fit, chain)
+    top, rows = builder.units.group(key), builder.units.rows
+    joint, rest = (Quadrature(_separable(kept, fitted), top, rows) for kept in (observations, observations[1:]))
+    return _integrated(joint, fitted, top) - _integrated(rest, fitted, top)
+
+
+@dataclass(kw_only=True, repr=False)
+class WAIC(ELPDData):
+    """ArviZ's record of an expected log predictive density. `waic` is on the deviance scale."""
+
+    _kind: ClassVar[str] = "loo"  # the only kind that arviz.compare stacks; both estimate the same quantity
+    _display_kind: ClassVar[str] = "waic"
+
+    @property
+    def waic(self) -> float:
+        return float(-2 * self.elpd)
+
+
+def waic(log_likelihood: xr.DataArray) -> WAIC:
+    values = log_likelihood.variable.transpose(..., "chain", "draw").to_numpy()
+    values = values.reshape(len(values), -1)
+    penalty = values.var(axis=1, ddof=1)
+    pointwise = logsumexp(values, axis=1) - np.log(values.shape[1]) - penalty
+    return WAIC(
+        elpd=float(pointwise.sum()),
+        se=float(np.sqrt(len(pointwise) * pointwise.var())),
+        p=float(penalty.sum()),
+        n_samples=values.shape[1],
+        n_data_points=len(pointwise),
+        scale="log",
+        warning=bool((penalty > 0.4).any()),
+        good_k=0.7,
+        elpd_i=log_likelihood.isel(chain=0, draw=0, drop=True).copy(data=pointwise),
+    )

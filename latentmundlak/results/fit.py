@@ -1,0 +1,119 @@
+"""Reads a fit's draws back from its DataTree."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from latentmundlak.design.frame import relabelled
+from latentmundlak.errors import ModelError, listing, near_miss
+from latentmundlak.graph.density import Site, standardised
+from latentmundlak.graph.expression import Node
+from latentmundlak.graph.observations import Output
+from latentmundlak.graph.parameters import ParameterTable
+from latentmundlak.graph.plan import Plan
+from latentmundlak.memory import require_memory
+from latentmundlak.results.recovery import Recovery
+from latentmundlak.results.tree import STATE_GROUP, dataset, draws_along, output_variable
+
+
+class Fit:
+    """A model's parameters together with draws of them. The draws may be any selection of the fit's."""
+
+    def __init__(self, table: ParameterTable, plans: Callable[[bool], Plan], idata: xr.DataTree) -> None:
+        if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+            raise ModelError("idata must be the DataTree that fit() returned, with its posterior group.")
+        self.table, self.design, self.plans, self.idata = table, table.design, plans, idata
+        self.posterior = idata["posterior"].to_dataset()
+        self.chains = self.posterior.sizes["chain"]
+        self.size = self.chains * self.posterior.sizes["draw"]
+        self.coords = {dim: self.posterior[dim].to_numpy() for dim in ("chain", "draw")}
+
+    def stored(self, name: str, dims: tuple[str, ...] = (), index: np.ndarray | None = None) -> np.ndarray:
+        if name not in self.posterior:
+            raise ModelError(f"The posterior has no {name!r}. Was idata fitted by this model, with these aliases?")
+        array = self.posterior[name]
+        for dim in set(dims).intersection(self.table.dims()):
+            if array.sizes.get(dim) != len(self.table.coordinate(dim)):
+                raise ModelError(
+                    f"{name!r} has other levels in the posterior than in this model. Pass the model's own fit."
+                )
+        return draws_along(array, dims, index)
+
+    @cached_property
+    def vector(self) -> np.ndarray:
+        sampled = [p for p in self.table.parameters if p.is_reported and p.prior.name != "Constant"]
+        values = {parameter.name: self.stored(parameter.name, parameter.dims) for parameter in sampled}
+        pairs = [self.table.naming.of(name) for block in self.design.blocks for name in block.pair_names()]
+        return self.table.vector(values | {name: self.stored(name) for name in pairs}, self.size)
+
+    @property
+    def outputs(self) -> dict[str, Output]:
+        return self.plans(True).outputs
+
+    def values(self, name: str, index: np.ndarray | None = None) -> np.ndarray:
+        """A group-level or row-level variable: the elements at `index`, then its further dims, then the draws."""
+        if name in self.posterior or STATE_GROUP not in self.idata.children:
+            dims = self.outputs[name].dims if name in self.outputs else self.posterior[name].dims[2:]
+            return self.stored(name, dims, index)  # type: ignore[arg-type]
+        plan, recovery = self._recovery
+        return np.moveaxis(recovery.values([plan.outputs[name]], index)[0], -2, 0)
+
+    def given(self, node: Node, index: np.ndarray) -> np.ndarray:
+        """Supplies the fitted values to expressions on the training sample."""
+        return self.values(node.payload.name, index)[(slice(None), *node.payload.element)]
+
+    @cached_property
+    def _recovery(self) -> tuple[Plan, Recovery]:
+        state, naming = self.idata[STATE_GROUP].to_dataset().sel(self.coords), self.table.naming
+        plan = self.plans(bool(state.attrs["collapse"]))
+        keys = {part.owner: naming.of(f"site {part.owner}") for part in plan.density.parts}
+        sites = {owner: Site(*state[key].to_numpy()) for owner, key in keys.items() if key in state}
+        density = standardised(plan.density, sites) if sites else plan.density
+        arrays = {node.payload.name: state[naming.of(f"normal {node.payload.name}")] for node in density.sampled()}
+        normals = {name: draws_along(array, array.dims[2:]) for name, array in arrays.items()}  # type: ignore[arg-type]
+        chains, draws = int(state.attrs["chains"]), int(state.attrs["draws"])
+        chosen = (self.coords["chain"][:, None] * draws + self.coords["draw"]).ravel()
+        is_all = np.array_equal(chosen, np.arange(chains * draws))
+        seed = int(state.attrs["seed"])
+        return plan, Recovery(
+            density, self.vector, normals, self.given, seed, chains * draws, slice(None) if is_all else chosen
+        )
+
+    def draws(self, name: str, groups: Any = None) -> xr.DataArray:
+        output = self.outputs.get(name)
+        if output is None or output.unit is None:
+            known = [key for key, found in self.outputs.items() if found.unit is not None and not found.is_offset]
+            if name in self.posterior and groups is None:
+                return self.posterior[name]
+            raise ModelError(
+                f"{name!r} has no values per group or row.{near_miss(name, known)} These have: {listing(known, 20)}."
+            )
+        index = np.arange(output.unit.size) if groups is None else self._places(output, groups)
+        require_memory(
+            8 * len(index) * len(output.nodes) * self.size, f"The draws of {name!r}", "Ask for some groups= at a time."
+        )
+        variable = output_variable(output, np.moveaxis(self.values(name, index), 0, -2), self.chains)
+        labels = index if output.group is None else self.design.sample.grouping(output.group).labels[index]
+        return dataset(self.table, {name: variable}, {**self.coords, output.dims[0]: labels})[name]
+
+    def _places(self, output: Output, groups: Any) -> np.ndarray:
+        assert output.unit is not None
+        wanted = pd.Series(list(groups) if pd.api.types.is_list_like(groups) else [groups])
+        if output.group is None:
+            places = pd.RangeIndex(output.unit.size).get_indexer(wanted)
+        else:
+            grouping = self.design.sample.grouping(output.group)
+            if isinstance(grouping.index, pd.MultiIndex):
+                texts = wanted.map(lambda label: ":".join(map(str, label)) if isinstance(label, tuple) else str(label))
+                places = pd.Index(grouping.labels).get_indexer(texts)
+            else:
+                places = grouping.index.get_indexer(relabelled(wanted, grouping.index))
+        if (places < 0).any():
+            raise ModelError(
+                f"{output.name!r} has no {'group' if output.group else 'row'} {listing(wanted[places < 0])}."
+            )
+        return np.asarray(places)

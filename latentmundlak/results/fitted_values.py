@@ -1,0 +1,74 @@
+"""Supplies a fit's group effects, latent values and Gaussian processes to expressions on any sample."""
+
+import zlib
+
+import numpy as np
+import pymc as pm
+from bambi import Prior
+
+from latentmundlak import adapter
+from latentmundlak.design.sample import Sample
+from latentmundlak.graph.expression import Given, Node, leaves
+from latentmundlak.graph.parameters import GroupEffects
+from latentmundlak.results.fit import Fit
+
+
+class FittedValues:
+    """Fetches what the roots need once, so that blocks of rows or draws can index into it."""
+
+    def __init__(self, fit: Fit, sample: Sample, seed: int) -> None:
+        self.fit, self.sample, self.seed = fit, sample, seed
+        self._found: dict[str, tuple[np.ndarray, np.ndarray | None]] = {}
+
+    def prepare(self, roots: list[Node]) -> None:
+        for node in leaves(roots, "given"):
+            if node.payload.name not in self._found:
+                self._found[node.payload.name] = self._fetch(node.payload)
+
+    def __call__(self, node: Node, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:  # noqa: B008
+        values, places = self._found[node.payload.name]
+        values = values[(slice(None), *node.payload.element, draws)]
+        if places is None:
+            return values[index]
+        return np.where(places[index, None] < 0, 0, values[places[index]])
+
+    def process(self, name: str) -> np.ndarray:
+        """A Gaussian process's contribution: rows, then any levels of the response, then draws."""
+        term = self.fit.plans(False).hsgp_terms[name]
+        if term.hsgp is None:
+            self.fit.plans(False).pymc()  # Bambi sets up the basis while it builds the process
+        slot = next(slot for key, slot in self.fit.table.slots.items() if self.fit.table.naming.of(key) == name)
+        assert slot.term is not None
+        basis = adapter.hsgp_basis(term, slot.term.observed(self.sample.all_rows))
+        order = {f"{name}_weights_dim": 0, f"{name}_by": 1}
+        dims = sorted(self.fit.posterior[f"{name}_weights"].dims[2:], key=lambda dim: order.get(dim, 2))
+        weights = self.fit.stored(f"{name}_weights", tuple(dims))
+        return np.tensordot(
+            basis, weights.reshape(basis.shape[1], *weights.shape[1 + (term.by_levels is not None) :]), 1
+        )
+
+    def _fetch(self, what: Given) -> tuple[np.ndarray, np.ndarray | None]:
+        if what.name in self.fit.plans(False).hsgp_terms:
+            return self.process(what.name), None
+        fitted = None if what.group is None else self.sample.grouping(what.group).fitted
+        if fitted is None:
+            return self.fit.values(what.name), None
+        record = next((r for r in self.fit.table.effects.values() if r.name == what.name and not r.is_normal), None)
+        if record is not None and (fitted < 0).any():
+            values = self.fit.values(what.name, np.maximum(fitted, 0))
+            values[fitted < 0] = self._from_population(record, values[fitted < 0].shape)
+            return values, None
+        if what.name in self.fit.posterior:
+            return self.fit.values(what.name), fitted
+        return self.fit.values(what.name, np.maximum(fitted, 0)), np.where(fitted < 0, -1, np.arange(len(fitted)))
+
+    def _from_population(self, record: GroupEffects, shape: tuple[int, ...]) -> np.ndarray:
+        """Group effects for new groups, under a prior that is not normal."""
+        prior: Prior = record.slot.prior
+        arguments = {
+            key: np.asarray(value)[..., None] for key, value in prior.args.items() if key not in record.hyperparameters
+        }
+        arguments |= {key: self.fit.vector[parameter.positions] for key, parameter in record.hyperparameters.items()}
+        distribution = adapter.distribution_of(prior).dist(**arguments, size=shape)
+        seed = np.random.default_rng([self.seed, zlib.crc32(record.name.encode())])
+        return np.asarray(pm.draw(distribution, random_seed=seed, mode="FAST_COMPILE"))

@@ -1,0 +1,86 @@
+"""Draws the latent values of new groups and rows, given their measurements and never their outcome."""
+
+import numpy as np
+
+from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.density import Density, collapsed
+from latentmundlak.graph.expression import Node, Unit, leaves, spread, walk
+from latentmundlak.graph.numeric import Evaluator, over_draws, summed_to
+from latentmundlak.graph.observations import observation_of
+from latentmundlak.graph.sites import with_sites
+from latentmundlak.results.fitted_values import FittedValues
+from latentmundlak.results.recovery import Recovery
+
+# Metropolis sweeps when the proposals are close to the target, and when they are not.
+_SWEEPS, _ROUGH_SWEEPS = 15, 100
+_PROPOSAL_SD = 1.25
+
+
+def conditioned(builder: Builder, roots: list[Node], fitted: FittedValues) -> Recovery:
+    """What evaluates the roots with every unknown drawn from its conditional distribution."""
+    vector, density = fitted.fit.vector, Density()
+    unknowns = [node for node in walk(roots) if node.op in ("effect", "choice")]
+    measured = [
+        v for v in builder.design.variables.values() if v.spec.is_latent and v.name not in builder.knowledge.unread
+    ]
+    if any(_is_measured(builder, node) for node in unknowns):
+        observations = [observation_of(builder, variable) for variable in measured]
+        observations = [
+            o for o in observations if any(n.op in ("effect", "choice") for n in walk([o.density, o.correction]))
+        ]
+        fitted.prepare([node for observation in observations for node in (observation.density, observation.correction)])
+        density = with_sites(collapsed(observations), vector, fitted)
+    fitted.prepare(roots)
+    return Recovery(density, vector, _metropolis(density, fitted), fitted, fitted.seed, vector.shape[1])
+
+
+def _is_measured(builder: Builder, unknown: Node) -> bool:
+    """A response's own group effects come from the population, unless they correlate with a latent variable's."""
+    if unknown not in builder.offsets:
+        return True
+    slot = builder.offsets[unknown][0].slot
+    assert slot.variable is not None and slot.effect is not None
+    return slot.variable.spec.is_latent or builder.is_correlated(slot.effect)
+
+
+def _metropolis(density: Density, fitted: FittedValues) -> dict[str, np.ndarray]:
+    """Draws of the normals that no closed form covers, by independent proposals for all units at once."""
+    normals, vector = density.sampled(), fitted.fit.vector
+    if not normals:
+        return {}
+    terms = {
+        normal: [part for part in density.terms() if normal in leaves([part.node], "effect")] for normal in normals
+    }
+    sizes = [normal.home.size for normal in normals]
+    sweeps = _SWEEPS if density.standardised.issuperset(normals) else _ROUGH_SWEEPS
+
+    def run(draws: slice) -> np.ndarray:
+        generator, count = np.random.default_rng([fitted.seed, draws.start]), draws.stop - draws.start
+        state = {normal: generator.standard_normal((normal.home.size, count)) for normal in normals}
+        evaluator = Evaluator(
+            vector[:, draws], lambda node, index: state[node] if node in state else fitted(node, index, draws)
+        )
+        evaluator.remember([part.node for parts in terms.values() for part in parts], lambda node: node not in state)
+
+        def weight(normal: Node, cluster: Unit) -> np.ndarray:
+            own = summed_to(0.5 * (_PROPOSAL_SD**-2 - 1) * state[normal] ** 2, normal.home, cluster)
+            return own + sum(
+                summed_to(evaluator.on([part.node], part.unit)[0], part.unit, cluster) for part in terms[normal]
+            )
+
+        current: dict[Node, np.ndarray] = {}
+        for normal in normals * sweeps:
+            cluster = min([normal.home, *(part.unit for part in terms[normal])], key=lambda unit: unit.size)
+            before = current[normal] if normal in current and len(normals) == 1 else weight(normal, cluster)
+            old, state[normal] = state[normal], _PROPOSAL_SD * generator.standard_normal(state[normal].shape)
+            after = weight(normal, cluster)
+            is_taken = ~np.isfinite(before) | (after - before > -generator.standard_exponential(before.shape))
+            state[normal] = np.where(spread(is_taken, cluster, normal.unit), state[normal], old)
+            current[normal] = np.where(is_taken, after, before)
+        return np.vstack(list(state.values()))
+
+    values = np.split(over_draws(run, sum(sizes), vector.shape[1], fitted.sample.size), np.cumsum(sizes)[:-1])
+    return {
+        n.payload.name: v if n.payload.active is None else v[n.payload.active]
+        for n, v in zip(normals, values, strict=True)
+    }

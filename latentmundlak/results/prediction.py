@@ -1,0 +1,175 @@
+"""Predictions and pointwise log likelihoods, from the builder's own expressions."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from latentmundlak.design.assemble import new_sample
+from latentmundlak.design.records import Variable
+from latentmundlak.design.responses import trials_of
+from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.graph.builder import Builder, Knowledge
+from latentmundlak.graph.expression import Node, data
+from latentmundlak.graph.families import Distribution
+from latentmundlak.graph.numeric import Evaluator, evaluate_in_blocks, random_function
+from latentmundlak.graph.observations import observation_of
+from latentmundlak.graph.pymc_model import OBS_DIM
+from latentmundlak.memory import require_memory
+from latentmundlak.results.fit import Fit
+from latentmundlak.results.fitted_values import FittedValues
+from latentmundlak.results.new_units import conditioned
+from latentmundlak.results.tree import dataset, labelled
+
+_CHUNK_VALUES = 2**20
+
+
+class Prediction:
+    """One response on the training rows, or on new ones."""
+
+    def __init__(
+        self, fit: Fit, frame: Any, seed: int, response: str | None = None, has_group_effects: bool = True
+    ) -> None:
+        design = fit.design
+        self.fit, self.seed, self.has_group_effects = fit, seed, has_group_effects
+        self.sample = design.sample if frame is None else new_sample(design, frame)
+        if response is not None and response not in design.variables:
+            raise ModelError(f"The model has no response {response!r}.{near_miss(response, design.variables)}")
+        self.variable = design.outcome if response is None else design.variables[response]
+        self.name = fit.table.naming.of(self.variable.name)
+        self.fitted = FittedValues(fit, self.sample, seed)
+
+    def _builder(self, reads_response: bool) -> Builder:
+        is_new = self.sample.is_new
+        variables = self.fit.design.variables.values()
+        unread = {
+            v.name for v in variables if (v is self.variable or not v.spec.is_latent) and is_new and not reads_response
+        }
+        knowledge = Knowledge(lambda group: group is not None or not is_new, frozenset(unread), self.has_group_effects)
+        return Builder(self.fit.table, self.sample, knowledge)
+
+    def _evaluated(self, builder: Builder, roots: list[Node], rows: np.ndarray | None = None) -> np.ndarray:
+        what = f"{self.fit.size:,} draws for {self.sample.size:,} rows"
+        require_memory(
+            8 * len(roots) * self.sample.size * self.fit.size, what, "Thin the draws, or pass some rows at a time."
+        )
+        recovery = conditioned(builder, roots, self.fitted)
+        return evaluate_in_blocks(
+            recovery.density.recovered(roots), builder.units.rows, self.fit.vector, recovery.supply, rows
+        )
+
+    def _rows(self) -> np.ndarray:
+        """A response with subset() exists in those rows only."""
+        measured = self.variable.measurements(self.sample, is_read=False)
+        return np.arange(self.sample.size) if measured.slots is None else measured.slots
+
+    def run(self, draws_response: bool) -> tuple[xr.Dataset, xr.Dataset | None]:
+        """The family's parameters that have formulas and, if asked for, draws of the response."""
+        builder, variable, table, rows = (
+            self._builder(reads_response=False),
+            self.variable,
+            self.fit.table,
+            self._rows(),
+        )
+        found = {
+            name: builder.family_parameter(variable, name)
+            for name in variable.family_parameters
+            if name in variable.predictors
+        }
+        roots = [node for value in found.values() for node in (value if isinstance(value, list) else [value])]
+        arguments: tuple[Node, ...] = ()
+        if draws_response:
+            distribution, arguments = Distribution.of(
+                variable.coding, builder.likelihood_parameters(variable), self._context(builder)
+            )
+        # Scalars and data are cheap to make again for each chunk, and would each take the result's memory.
+        extra = [
+            node
+            for node in dict.fromkeys(arguments)
+            if node not in roots and node.unit is not None and node.op != "data"
+        ]
+        values = self._evaluated(builder, roots + extra, rows)
+        variables = {}
+        for name, value in found.items():
+            start = roots.index(value[0] if isinstance(value, list) else value)
+            own = np.moveaxis(values[start : start + len(value)], 0, 1) if isinstance(value, list) else values[start]
+            if variable.coding.builtin == "vonmises" and name == variable.parent:
+                own = np.angle(np.exp(1j * own))
+            dims = (OBS_DIM, table.level_dim(variable)) if isinstance(value, list) else (OBS_DIM,)
+            variables[table.naming.of(variable.prefix + name)] = labelled(dims, own, self.fit.chains)
+        for name in self.fit.plans(False).hsgp_terms if variable.spec.is_outcome else ():
+            own = self.fitted.process(name)
+            variables[name] = labelled(
+                (OBS_DIM, *[table.level_dim(variable, True) for _ in own.shape[2:]]), own, self.fit.chains
+            )
+        coords = {**self.fit.coords, OBS_DIM: rows}
+        if not draws_response:
+            return dataset(table, variables, coords), None
+        drawn = self._drawn(distribution, arguments, dict(zip(roots + extra, values, strict=True)), rows)
+        dims = (
+            (OBS_DIM, table.level_dim(variable))
+            if drawn.ndim == 3 and variable.coding.levels is not None
+            else (OBS_DIM, f"{self.name}_dim")[: drawn.ndim - 1]
+        )
+        return dataset(table, variables, coords), dataset(
+            table, {self.name: labelled(dims, drawn, self.fit.chains)}, coords
+        )
+
+    def _context(self, builder: Builder) -> list[Node]:
+        """The response's columns, as far as drawing it needs them: trials, totals and constraints."""
+        variable, rows = self.variable, builder.units.rows
+        training = variable.measurements(self.fit.design.sample).values
+        columns = np.repeat(training.reshape(len(training), -1)[:1], self.sample.size, axis=0)
+        if variable.coding.shape == "trials":
+            measured = variable.measurements(self.sample, is_read=False)
+            trials = trials_of(variable.spec, measured.rows)
+            if (is_odd := ~((trials >= 0) & (trials % 1 == 0))).any():
+                raise ModelError(
+                    f"The trials of {variable.name} must be whole numbers; see rows {measured.rows.labels(is_odd)}."
+                )
+            columns[:, 0], columns[:, 1] = 0, measured.on_unit(trials)
+        elif variable.coding.shape in ("multinomial", "multivariate"):
+            columns = variable.measurements(self.sample).values
+        return [data(column, rows) for column in columns.T]
+
+    def _drawn(
+        self, distribution: Distribution, arguments: tuple[Node, ...], known: dict[Node, np.ndarray], rows: np.ndarray
+    ) -> np.ndarray:
+        draw, size, result = random_function(distribution, len(arguments), self.seed), self.fit.size, None
+        scalars = [node for node in arguments if node.unit is None]
+        by_draw = dict(zip(scalars, Evaluator(self.fit.vector, self.fitted)(scalars), strict=True))
+        step = max(1, _CHUNK_VALUES // size)
+        for chunk in (slice(start, start + step) for start in range(0, len(rows), step)):
+            shape = (len(rows[chunk]), size)
+            inputs = [
+                known[node][chunk]
+                if node in known
+                else by_draw[node]
+                if node in by_draw
+                else node.payload[rows[chunk], None]
+                for node in arguments
+            ]
+            drawn = draw(*(np.broadcast_to(values, shape).ravel() for values in inputs))
+            drawn = np.moveaxis(drawn.reshape(*shape, *drawn.shape[1:]), 1, -1)
+            result = np.empty((len(rows), *drawn.shape[1:]), drawn.dtype) if result is None else result
+            result[chunk] = drawn
+        assert result is not None
+        return result
+
+    def log_likelihood(self) -> xr.Dataset:
+        """The density of the response in the rows where it was observed, given the latent values and group effects."""
+        variable: Variable = self.variable
+        builder = self._builder(reads_response=True)
+        rows = np.flatnonzero(variable.measurements(self.sample).observed)
+        density = observation_of(builder, variable).density
+        # The response that is being scored must not inform the latent values of new groups.
+        builder.knowledge = replace(builder.knowledge, unread=frozenset({variable.name}))
+        if variable.spec.unit is not None:
+            raise ModelError(f"{variable.name} has one value per group, so it has no likelihood by row.")
+        values = self._evaluated(builder, [density], rows)[0]
+        return dataset(
+            self.fit.table,
+            {self.name: labelled((OBS_DIM,), values, self.fit.chains)},
+            {**self.fit.coords, OBS_DIM: rows},
+        )

@@ -1,0 +1,148 @@
+"""Labels a sampler's draws as the DataTree that Bambi returns."""
+
+import datetime
+from collections import defaultdict
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import bambi
+import numpy as np
+import xarray as xr
+
+from latentmundlak.design.records import Variable
+from latentmundlak.graph.expression import Node, Unit
+from latentmundlak.graph.observations import Output
+from latentmundlak.graph.parameters import FACTOR, ParameterTable
+from latentmundlak.graph.plan import Plan
+from latentmundlak.graph.pymc_model import OBS_DIM
+from latentmundlak.results.recovery import Recovery
+from latentmundlak.sampling.draws import RawDraws
+
+# A variable with more values than this, over all draws, is made on request instead of stored.
+MOST_STORED = 25_000_000
+STATE_GROUP = "latent_state"
+VERSION = version("latentmundlak")
+
+
+def interface_attrs() -> dict[str, Any]:
+    return {
+        "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
+        "modeling_interface": "bambi",
+        "modeling_interface_version": bambi.__version__,
+        "latentmundlak_version": VERSION,
+        "sample_dims": ["chain", "draw"],
+    }
+
+
+def labelled(dims: tuple[str, ...], values: np.ndarray, chains: int) -> xr.Variable:
+    """An array whose last axis runs over all draws, in Bambi's order of dims."""
+    variable = xr.Variable((*dims, "chain", "draw"), values.reshape(*values.shape[:-1], chains, -1))
+    return in_bambi_order(variable)
+
+
+def in_bambi_order(variable: xr.Variable) -> xr.Variable:
+    def rank(dim: Any) -> int:
+        return 2 if dim.endswith(FACTOR) else 0 if dim.endswith("_reduced_dim") else 1
+
+    return variable.transpose(
+        "chain", "draw", *sorted((d for d in variable.dims if d not in ("chain", "draw")), key=rank)
+    )
+
+
+def output_variable(output: Output, values: np.ndarray, chains: int) -> xr.Variable:
+    return labelled((*output.dims[1:], *output.dims[:1]), values, chains)
+
+
+def dataset(table: ParameterTable, variables: Mapping[str, xr.Variable], coords: Mapping[Any, Any]) -> xr.Dataset:
+    """With a coordinate for every dim: from `coords`, from the model, or else counting."""
+    sizes = {dim: size for variable in variables.values() for dim, size in variable.sizes.items()}
+    known = set(table.dims())
+    found = {
+        dim: coords[dim] if dim in coords else table.coordinate(dim) if dim in known else np.arange(size)
+        for dim, size in sizes.items()
+    }
+    return xr.Dataset(variables, found, interface_attrs())
+
+
+def draws_along(array: xr.DataArray, dims: tuple[str, ...], index: np.ndarray | None = None) -> np.ndarray:
+    """The array over `dims`, then all draws. `index` picks along the first of `dims`."""
+    values = array.variable.transpose(*dims, "chain", "draw").to_numpy()
+    values = values if index is None else values[index]
+    return values.reshape(*values.shape[:-2], -1)
+
+
+def tree_of(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> xr.DataTree:
+    posterior, deferred = _posterior(plan, raw, seed, omit_offsets)
+    groups = {"posterior": posterior, **raw.groups, "observed_data": _observed_data(plan)}
+    if deferred:
+        groups[STATE_GROUP] = _state(plan, raw, seed)
+    if raw.warmup is not None:
+        groups["warmup_posterior"] = _posterior(plan, raw.warmup, seed + 1, omit_offsets)[0]
+        groups |= {f"warmup_{name}": group for name, group in raw.warmup.groups.items()}
+    return xr.DataTree(
+        children={name: xr.DataTree(group.assign_attrs(interface_attrs())) for name, group in groups.items()}
+    )
+
+
+def _posterior(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> tuple[xr.Dataset, bool]:
+    draws = raw.vector.shape[1]
+
+    def given(node: Node, index: np.ndarray) -> np.ndarray:
+        array = raw.variables[node.payload.name]
+        return draws_along(array, array.dims[2:], index)[(slice(None), *node.payload.element)]  # type: ignore[arg-type]
+
+    recovery = Recovery(raw.density, raw.vector, raw.normals, given, seed, draws)
+    variables = {
+        name: labelled(dims, values, raw.chains) for name, (dims, values) in plan.table.reported(raw.vector).items()
+    }
+    by_unit: dict[Unit | None, list[Output]] = defaultdict(list)
+    deferred = False
+    for output in plan.outputs.values():
+        if output.name in raw.variables or (output.is_offset and omit_offsets):
+            continue
+        if output.unit is not None and output.unit.size * len(output.nodes) * draws > MOST_STORED:
+            deferred = True
+        else:
+            by_unit[output.unit].append(output)
+    for outputs in by_unit.values():
+        for output, values in zip(outputs, recovery.values(outputs), strict=True):
+            variables[output.name] = output_variable(output, values, raw.chains)
+    variables |= {name: in_bambi_order(array.variable) for name, array in raw.variables.items()}
+    coords = {dim: array[dim].to_numpy() for array in raw.variables.values() for dim in array.coords}
+    return dataset(plan.table, variables, coords).assign_attrs(raw.attrs), deferred
+
+
+def _state(plan: Plan, raw: RawDraws, seed: int) -> xr.Dataset:
+    """What `Recovery` needs to make the deferred variables later."""
+    naming, variables = plan.table.naming, {}
+    for name, values in raw.normals.items():
+        variables[naming.of(f"normal {name}")] = labelled((naming.of(f"elements {name}"),), values, raw.chains)
+    for name, site in raw.sites.items():
+        variables[naming.of(f"site {name}")] = xr.Variable(
+            ("site_part", naming.of(f"rows {name}")), [site.precision, site.target]
+        )
+    draws = raw.vector.shape[1] // raw.chains
+    attrs = {"seed": str(seed), "collapse": int(plan.collapse), "chains": raw.chains, "draws": draws}
+    return xr.Dataset(variables, {"chain": np.arange(raw.chains), "draw": np.arange(draws)}, attrs)
+
+
+def observed_values(
+    table: ParameterTable, variable: Variable, values: np.ndarray, is_observed: np.ndarray
+) -> xr.Variable:
+    """A response as PyMC would hold it, in the rows where it was observed."""
+    if variable.coding.shape in ("multinomial", "multivariate"):
+        return xr.Variable((OBS_DIM, table.level_dim(variable)), values[is_observed].astype(int))
+    if values.ndim == 2 and variable.coding.shape == "scalar" and variable.coding.wrapper is None:
+        return xr.Variable((OBS_DIM, f"{variable.name}_extra_dim_0"), values[is_observed])
+    own = (values if values.ndim == 1 else values[:, 0])[is_observed]
+    return xr.Variable(OBS_DIM, own.astype(int) if variable.coding.is_integer else own)
+
+
+def _observed_data(plan: Plan) -> xr.Dataset:
+    outcome = plan.table.design.outcome
+    measured = outcome.measurements(plan.table.design.sample)
+    variable = observed_values(plan.table, outcome, measured.values, measured.observed)
+    return dataset(
+        plan.table, {plan.table.naming.of(outcome.name): variable}, {OBS_DIM: np.flatnonzero(measured.observed)}
+    )

@@ -1,0 +1,1 @@
+"""A density to draws."""

@@ -1,0 +1,169 @@
+"""The compiled code that all models share: from the sampler's coordinates to a model's values, and back.
+
+nutpie calls `log_density` and `store_draw` with the address of a table, whose entries `Slot` names.
+"""
+
+import math
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import carray, types
+from numba.extending import intrinsic
+
+DOUBLES = types.CPointer(types.float64)
+
+
+class Slot(IntEnum):
+    DENSITY = 0  # the address of the model's own code
+    INPUTS = 1  # the address of its table of arrays
+    FREE = 2  # the number of sampled parameters
+    PARAMETERS = 3  # the number of all parameters
+    DENSE = 4  # how many of the sampled ones the whitening matrix covers
+    POSITIONS = 5
+    BOUNDS = 6
+    MATRIX = 7
+    FIXED = 8
+
+
+class Row(IntEnum):
+    """The rows of the bounds array, which has a column per sampled parameter."""
+
+    CENTRE = 0
+    SCALE = 1
+    LOWER = 2
+    UPPER = 3
+    KNEE = 4  # where a positive parameter turns from logarithmic to linear; infinite if it never does
+    FOLLOWS = 5
+
+
+@intrinsic
+def pointer(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def _call_density(context: Any, address: Any, values: Any, gradient: Any, size: Any, inputs: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.DoubleType(), [ir.IntType(64)] * 4)
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.float64(*[types.int64] * 5), generate
+
+
+@numba.njit(cache=True)
+def gather(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    result = np.empty(len(places))
+    for index in range(len(places)):
+        result[index] = values[places[index]]
+    return result
+
+
+@numba.njit(cache=True)
+def scatter(gradient: np.ndarray, places: np.ndarray, part: np.ndarray) -> None:
+    for index in range(len(places)):
+        gradient[places[index]] += part[index]
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _bounded(line: float, lower: float, upper: float, knee: float) -> tuple[float, float, float, float]:
+    """A point of the real line inside the bounds, its derivative, and the log derivative with its own derivative."""
+    if lower == -np.inf and upper == np.inf:
+        return line, 1.0, 0.0, 0.0
+    if knee == np.inf and (lower == -np.inf or upper == np.inf):
+        growth = math.exp(line)
+        return (lower + growth, growth, line, 1.0) if upper == np.inf else (upper - growth, -growth, line, 1.0)
+    softplus = max(line, 0.0) + math.log1p(math.exp(-abs(line)))
+    share, rest = math.exp(line - softplus), math.exp(-softplus)
+    if upper == np.inf:
+        return lower + knee * softplus, knee * share, line - softplus, rest
+    return lower + (upper - lower) * share, (upper - lower) * share * rest, line - 2 * softplus, rest - share
+
+
+@numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+def _constrain(point: np.ndarray, table: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> float:
+    """Fill in the parameters, and return the log Jacobian. `slopes` gets the derivatives of both."""
+    free, dense = table[Slot.FREE.value], table[Slot.DENSE.value]
+    positions = carray(pointer(table[Slot.POSITIONS.value]), free, np.int64)
+    bounds = carray(pointer(table[Slot.BOUNDS.value]), (6, free), np.float64)
+    matrix = carray(pointer(table[Slot.MATRIX.value]), (dense, dense), np.float64)
+    fixed = carray(pointer(table[Slot.FIXED.value]), table[Slot.PARAMETERS.value], np.float64)
+    for index in range(len(fixed)):
+        values[index] = fixed[index]
+    log_jacobian = 0.0
+    for row in range(free):
+        mixed = 0.0 if row < dense else point[row]
+        for column in range(row + 1 if row < dense else 0):
+            mixed += matrix[row, column] * point[column]
+        line = bounds[Row.CENTRE.value, row] + bounds[Row.SCALE.value, row] * mixed
+        lower = values[positions[row] - 1] if bounds[Row.FOLLOWS.value, row] else bounds[Row.LOWER.value, row]
+        value, slope, log_slope, bend = _bounded(line, lower, bounds[Row.UPPER.value, row], bounds[Row.KNEE.value, row])
+        values[positions[row]], slopes[0, row], slopes[1, row] = value, slope, bend
+        log_jacobian += log_slope
+    return log_jacobian
+
+
+def _log_density(size: Any, point_at: Any, gradient_at: Any, result_at: Any, table_at: Any) -> int:
+    table = carray(table_at, 9, np.int64)
+    point, gradient = carray(point_at, size), carray(gradient_at, size)
+    free, dense, count = table[Slot.FREE.value], table[Slot.DENSE.value], table[Slot.PARAMETERS.value]
+    positions = carray(pointer(table[Slot.POSITIONS.value]), free, np.int64)
+    bounds = carray(pointer(table[Slot.BOUNDS.value]), (6, free), np.float64)
+    matrix = carray(pointer(table[Slot.MATRIX.value]), (dense, dense), np.float64)
+    normals = len(point) - free
+    values, pull, slopes = np.zeros(count + normals + 1), np.zeros(count + normals + 1), np.empty((2, free))
+    total = _constrain(point, table, values, slopes)
+    for index in range(normals):
+        values[count + index] = point[free + index]
+        total -= 0.5 * point[free + index] ** 2
+    total += _call_density(
+        table[Slot.DENSITY.value], values.ctypes.data, pull.ctypes.data, len(values), table[Slot.INPUTS.value]
+    )
+    for index in range(normals):
+        gradient[free + index] = pull[count + index] - values[count + index]
+    for row in range(free):
+        gradient[row] = 0.0
+    for row in range(free - 1, -1, -1):
+        if bounds[Row.FOLLOWS.value, row]:
+            pull[positions[row] - 1] += pull[positions[row]]
+        along = (pull[positions[row]] * slopes[0, row] + slopes[1, row]) * bounds[Row.SCALE.value, row]
+        if row >= dense:
+            gradient[row] = along
+        for column in range(row + 1 if row < dense else 0):
+            gradient[column] += matrix[row, column] * along
+    check = total + values[-1]  # also keeps `values` alive through the call above
+    for index in range(len(gradient)):
+        check += gradient[index]
+    result_at[0] = total
+    return 0 if math.isfinite(check) else 4  # nutpie treats 4 as a divergence
+
+
+def _store_draw(size: Any, stored: Any, point_at: Any, draw_at: Any, table_at: Any) -> int:
+    """The parameters, then the normals in single precision, two to a double: that halves the trace."""
+    table = carray(table_at, 9, np.int64)
+    free, count = table[Slot.FREE.value], table[Slot.PARAMETERS.value]
+    point, draw = carray(point_at, size), carray(draw_at, stored)
+    _constrain(point, table, draw, np.empty((2, free)))
+    packed = draw[count:].view(np.float32)
+    for index in range(len(packed)):
+        packed[index] = point[free + index] if free + index < len(point) else 0.0
+    return 0
+
+
+@cache
+def log_density() -> Any:
+    signature = types.int64(types.uint64, DOUBLES, DOUBLES, DOUBLES, types.voidptr)
+    return numba.cfunc(signature, cache=True, fastmath={"reassoc", "contract"})(_log_density)
+
+
+@cache
+def store_draw() -> Any:
+    return numba.cfunc(types.int64(types.uint64, types.uint64, DOUBLES, DOUBLES, types.voidptr), cache=True)(
+        _store_draw
+    )

@@ -1,0 +1,92 @@
+"""Priors as a few vectors, one per distribution, so that the compiled density does not grow with the parameters."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from bambi import Prior
+from pymc.distributions import transforms
+
+from latentmundlak.errors import ModelError
+from latentmundlak.graph.parameters import Parameter, ParameterTable
+from latentmundlak.graph.pymc_model import along_first_axis
+from latentmundlak.priors.kinds import SUPPORTS, PerLevel, support
+
+_FLAT = ("Flat", "HalfFlat", "Uniform")
+
+
+@dataclass(frozen=True)
+class PriorVector:
+    distribution: str
+    positions: np.ndarray
+    arguments: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class PriorLayout:
+    """Each array has an entry per position of the parameter vector."""
+
+    vectors: list[PriorVector]
+    lower: np.ndarray
+    upper: np.ndarray
+    fixed: np.ndarray  # NaN where the parameter is sampled
+    follows: np.ndarray  # it must exceed the entry before it
+
+
+def _pieces(parameter: Parameter) -> list[tuple[np.ndarray, Prior]]:
+    if isinstance(parameter.prior, PerLevel):
+        return list(zip(parameter.positions, parameter.prior.parts, strict=True))
+    return [(parameter.positions, along_first_axis(parameter.prior, parameter))]
+
+
+def _is_simple(prior: Prior) -> bool:
+    arguments = {key: value for key, value in prior.args.items() if value is not transforms.ordered}
+    are_numbers = all(isinstance(value, np.ndarray | np.number | list | tuple) for value in arguments.values())
+    is_ordered_within_bounds = len(arguments) < len(prior.args) and np.isfinite(support(prior)).any()
+    has_options = bool(arguments.keys() & {"initval", "shape", "size", "dims"})
+    is_known = prior.name in (*SUPPORTS, "Constant") and prior.dist is None
+    return is_known and are_numbers and not has_options and not is_ordered_within_bounds
+
+
+def are_simple(table: ParameterTable) -> bool:
+    """Whether every prior is a common distribution with numbers as arguments."""
+    return all(_is_simple(prior) for parameter in table.parameters for _, prior in _pieces(parameter))
+
+
+def layout_of(table: ParameterTable) -> PriorLayout:
+    lower, upper = np.full(table.size, -np.inf), np.full(table.size, np.inf)
+    fixed, follows = np.full(table.size, np.nan), np.zeros(table.size, dtype=bool)
+    grouped = defaultdict(list)
+    for parameter in table.parameters:
+        for positions, prior in _pieces(parameter):
+            arguments = {
+                key: _spread(value, positions, parameter) for key, value in prior.args.items() if key != "transform"
+            }
+            if prior.name == "Constant":
+                fixed[positions.ravel()] = arguments["value"]
+                continue
+            lower[positions], upper[positions] = support(prior)
+            if parameter.is_scale and parameter.slot.kind == "scalar":
+                lower[positions] = np.maximum(lower[positions], 0)
+            follows[positions.ravel()[1:]] = "transform" in prior.args
+            if prior.name not in _FLAT:
+                grouped[prior.name, *sorted(arguments)].append((positions.ravel(), arguments))
+    vectors = [
+        PriorVector(
+            name,
+            np.concatenate([positions for positions, _ in members]),
+            {key: np.concatenate([arguments[key] for _, arguments in members]) for key in keys},
+        )
+        for (name, *keys), members in sorted(grouped.items())
+    ]
+    return PriorLayout(vectors, lower, upper, fixed, follows)
+
+
+def _spread(value: np.ndarray, positions: np.ndarray, parameter: Parameter) -> np.ndarray:
+    try:
+        return np.broadcast_to(np.asarray(value, dtype=float), positions.shape).ravel()
+    except ValueError:
+        raise ModelError(
+            f"The prior of {parameter.name!r} has an argument of shape {np.shape(value)}, but the parameter's is "
+            f"{positions.shape}."
+        ) from None

@@ -1,0 +1,155 @@
+"""Finds coordinates in which the posterior is close to a standard normal, whatever the data's units.
+
+This only decides how fast the sampler mixes. The posterior is the same for any coordinates and sites.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import optimize
+
+from latentmundlak.errors import ModelError
+from latentmundlak.graph.density import Density, Site, site_parts, standardised
+from latentmundlak.graph.parameters import Parameter, ParameterTable
+from latentmundlak.graph.sites import improved_sites
+from latentmundlak.sampling.priors import PriorLayout, layout_of
+from latentmundlak.sampling.target import Coordinates, Target
+
+MOST_DENSE = 600  # past this many parameters, only their scales are adapted
+_SITE_ROUNDS = 3
+_FEW_GROUPS = 12  # with fewer, a group sd has a long right tail, which only a logarithm tames
+_KNEE = 1.0
+
+
+def prepared_target(table: ParameterTable, base: Density, uses_sites: bool) -> tuple[Target, dict[str, Site]]:
+    layout = layout_of(table)
+    guess, coordinates = _first_guess(table, layout)
+    sites: dict[str, Site] = {}
+    density = base
+    for round_ in range(_SITE_ROUNDS if uses_sites and site_parts(base) else 0):
+        for _ in range(2 if round_ == 0 else 1):
+            sites = improved_sites(base, density, guess[:, None], sites)
+            density = standardised(base, sites)
+        if round_ < _SITE_ROUNDS - 1:
+            target = Target(density, layout, coordinates)
+            _settle(target, rounds=1 + (round_ == 0))
+            guess, coordinates = target.parameters(np.zeros(target.free)), target.coordinates
+    target = Target(density, layout, coordinates)
+    _settle(target, rounds=6)
+    if set(target.program.normals) <= density.standardised:
+        _bend_scales(target, table)
+    return target, sites
+
+
+def _guess_of(parameter: Parameter, table: ParameterTable) -> tuple[np.ndarray | float, np.ndarray | float]:
+    """A plausible value, and the size of a plausible change in it."""
+    slot, typical = parameter.slot, parameter.typical.args if parameter.typical else {}
+    own, variable = parameter.prior.args, slot.variable
+    is_nonlinear = variable is not None and slot.parameter not in variable.family_parameters
+    scale = np.reshape(typical.get("sigma", 1.0), (-1, *[1] * (len(parameter.shape) - 1))).squeeze(
+        axis=() if parameter.shape else 0
+    )
+    if parameter.is_scale:
+        return scale / (2 if slot.kind == "scalar" else 8), 1.0
+    if is_nonlinear and isinstance(own.get("sigma"), np.ndarray):
+        return own.get("mu", 0.0) + 0.1 * own["sigma"], own["sigma"]
+    if slot.kind == "intercept" and variable is not None and slot.parameter == variable.parent:
+        measured, link = variable.measurements(table.design.sample), variable.coding.family.link[slot.parameter]
+        if variable.coding.shape in ("scalar", "binary") and variable.coding.predicts_mean:
+            with np.errstate(all="ignore"):
+                mean = measured.primary[measured.observed].mean()
+                centre, nearby = link.link(np.array([mean, mean * 0.7]))
+            if np.isfinite(centre):
+                return centre, scale / 2.5 if link.name in ("identity", "logit", "probit") else abs(nearby - centre)
+    # A product of non-linear parameters has a saddle at zero.
+    return typical.get("mu", 0.0) + 0.1 * is_nonlinear * scale, scale / 2.5
+
+
+def _first_guess(table: ParameterTable, layout: PriorLayout) -> tuple[np.ndarray, Coordinates]:
+    value, scale = np.zeros(table.size), np.ones(table.size)
+    for parameter in table.parameters:
+        centre, scale[parameter.positions] = _guess_of(parameter, table)
+        value[parameter.positions] = (
+            np.reshape(centre, (-1, *[1] * (len(parameter.shape) - 1))) if parameter.shape else centre
+        )
+    lower, upper = np.where(layout.follows, np.roll(value, 1), layout.lower), layout.upper
+    is_interval, is_inside = np.isfinite(lower) & np.isfinite(upper), (lower < value) & (value < upper)
+    with np.errstate(all="ignore"):
+        inside = np.where(is_interval, (lower + upper) / 2, np.where(np.isfinite(lower), lower + scale, upper - scale))
+        value = np.where(is_inside, value, inside)
+        above, below = np.log(value - lower), np.log(upper - value)
+        line = np.where(
+            is_interval, above - below, np.where(np.isfinite(lower), above, np.where(np.isfinite(upper), below, value))
+        )
+    scale[np.isfinite(lower) | np.isfinite(upper)] = 1
+    free = np.isnan(layout.fixed)
+    matrix = np.eye(free.sum() if free.sum() <= MOST_DENSE else 0)
+    return np.where(free, value, layout.fixed), Coordinates(
+        line[free], scale[free], np.full(free.sum(), np.inf), matrix
+    )
+
+
+def _settle(target: Target, rounds: int) -> None:
+    """Move to the mode, with the normals at zero, and whiten by the curvature there."""
+    if not target.free:
+        return
+    for _ in range(rounds):
+        start = _valid_point(target)
+        offset = target(start)[0]
+
+        def loss(point: np.ndarray, offset: float = offset) -> tuple[float, np.ndarray]:
+            value, gradient = target(point)
+            return min(offset - value, 1e30), -gradient
+
+        found = optimize.minimize(
+            loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 60, "gtol": 1e-2, "ftol": 1e-9}
+        )
+        target.use(target.coordinates.moved(found.x if found.fun <= 0 else start))
+        if _whiten(target) and np.abs(target(np.zeros(target.free))[1]).max() < 0.1:
+            return
+
+
+def _valid_point(target: Target) -> np.ndarray:
+    generator = np.random.default_rng(0)
+    for spread in (0, *np.geomspace(0.01, 10, 300)):
+        point = spread * generator.standard_normal(target.free)
+        if np.isfinite(target(point)[0]):
+            return point
+    raise ModelError(
+        "The model gives the data zero probability at every starting point that was tried. Check that the response "
+        "suits the family and link, and that priors and logarithms allow the values they must take."
+    )
+
+
+def _whiten(target: Target) -> bool:
+    """Returns whether the curvature was that of a mode, and moderate enough to have been measured well."""
+    step, coordinates = 1e-3, target.coordinates
+    base = target(np.zeros(target.free))[1]
+    rows = ((base - target(step * np.eye(1, target.free, index)[0])[1]) / step for index in range(target.free))
+    if not coordinates.matrix.size:
+        curvature = np.array([row[index] for index, row in enumerate(rows)])
+        target.use(replace(coordinates, scale=coordinates.scale / np.sqrt(np.maximum(np.abs(curvature), 1e-2))))
+        return bool(curvature.min() > 1e-2)
+    hessian = np.array(list(rows))
+    curvature, directions = np.linalg.eigh((hessian + hessian.T) / 2)
+    root = coordinates.matrix @ (directions / np.sqrt(np.maximum(np.abs(curvature), 1e-2)))
+    lengths = np.linalg.norm(root, axis=1)
+    matrix = np.linalg.qr((root / lengths[:, None]).T, mode="r").T
+    target.use(replace(coordinates, scale=coordinates.scale * lengths, matrix=matrix))
+    return bool(1e-2 < curvature.min() and curvature.max() < 1e3 * min(curvature.min(), 1))
+
+
+def _bend_scales(target: Target, table: ParameterTable) -> None:
+    """Give group sds a linear scale above a knee. On a log scale, one near zero has a wall on its right."""
+    coordinates, is_bent = target.coordinates, np.zeros(table.size, dtype=bool)
+    for parameter in (parameter for parameter in table.parameters if parameter.is_scale):
+        group = parameter.slot.effect.group if parameter.slot.effect else None
+        size = table.design.sample.grouping(group).size if group else table.design.sample.size
+        is_bent[parameter.positions] = size >= _FEW_GROUPS
+    is_bent = (is_bent & np.isposinf(target.layout.upper) & np.isfinite(target.layout.lower))[target.positions]
+    if is_bent.any():
+        line = np.log(np.expm1(1 / _KNEE))
+        knee = np.where(is_bent, _KNEE * np.exp(np.where(is_bent, coordinates.centre, 0)), np.inf)
+        scale = np.where(is_bent, coordinates.scale / (_KNEE * -np.expm1(-1 / _KNEE)), coordinates.scale)
+        target.use(replace(coordinates, centre=np.where(is_bent, line, coordinates.centre), scale=scale, knee=knee))
+        _settle(target, rounds=1)

@@ -1,0 +1,79 @@
+"""A posterior in the sampler's coordinates: unbounded, centred and close to unit covariance."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from latentmundlak.graph.density import Density
+from latentmundlak.sampling import kernels
+from latentmundlak.sampling.compiler import CompiledProgram
+from latentmundlak.sampling.priors import PriorLayout
+from latentmundlak.sampling.program import Program
+
+_DOUBLES = ctypes.POINTER(ctypes.c_double)
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    """A sampled parameter is a bounded function of centre + scale * (matrix @ point)."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+    knee: np.ndarray
+    matrix: np.ndarray  # lower triangular; empty if there are too many parameters
+
+    def moved(self, point: np.ndarray) -> Coordinates:
+        mixed = self.matrix @ point if self.matrix.size else point
+        return replace(self, centre=self.centre + self.scale * mixed)
+
+
+class Target:
+    def __init__(self, density: Density, layout: PriorLayout, coordinates: Coordinates) -> None:
+        self.density, self.layout = density, layout
+        self.program = Program(density.total(), layout.vectors, len(layout.fixed))
+        self.compiled = CompiledProgram(self.program)
+        self.positions = np.flatnonzero(np.isnan(layout.fixed))
+        self.free, self.normal_count = len(self.positions), self.program.size - len(layout.fixed)
+        self.size, self.stored = self.free + self.normal_count, len(layout.fixed) + (self.normal_count + 1) // 2
+        self._point, self._gradient, self._result = np.zeros(self.size), np.zeros(self.size), np.zeros(1)
+        self._addresses = [array.ctypes.data_as(_DOUBLES) for array in (self._point, self._gradient, self._result)]
+        self.use(coordinates)
+
+    def use(self, coordinates: Coordinates) -> None:
+        self.coordinates, layout, free = coordinates, self.layout, self.positions
+        rows = [
+            coordinates.centre,
+            coordinates.scale,
+            layout.lower[free],
+            layout.upper[free],
+            coordinates.knee,
+            layout.follows[free],
+        ]
+        # The table holds addresses, so the arrays must live as long as it does.
+        self._arrays = [free.astype(np.int64), np.array(rows), np.ascontiguousarray(coordinates.matrix), layout.fixed]
+        head = [
+            self.compiled.code.address,
+            self.compiled.table.ctypes.data,
+            self.free,
+            len(layout.fixed),
+            len(coordinates.matrix),
+        ]
+        self.table = np.array([*head, *(array.ctypes.data for array in self._arrays)], dtype=np.int64)
+        self._table_address = self.table.ctypes.data
+
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log density and its gradient. A short point leaves the normals at zero."""
+        self._point[: len(point)], self._point[len(point) :] = point, 0
+        is_invalid = kernels.log_density().ctypes(self.size, *self._addresses, self._table_address)
+        return (-np.inf, np.zeros(len(point))) if is_invalid else (self._result[0], self._gradient[: len(point)].copy())
+
+    def parameters(self, point: np.ndarray) -> np.ndarray:
+        """The parameter vector at a point."""
+        self._point[: len(point)], draw = point, np.zeros(self.stored)
+        kernels.store_draw().ctypes(
+            self.size, self.stored, self._addresses[0], draw.ctypes.data_as(_DOUBLES), self._table_address
+        )
+        return draw[: len(self.layout.fixed)]

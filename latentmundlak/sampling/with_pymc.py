@@ -1,0 +1,116 @@
+"""Fits through PyMC: for its other inference methods, and for priors and terms that only it can express."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from arviz_base import from_dict
+
+from latentmundlak.graph.plan import Plan
+from latentmundlak.graph.pymc_model import ModelTranslator
+from latentmundlak.sampling.draws import RawDraws
+from latentmundlak.sampling.settings import Settings
+
+
+def variational(model: pm.Model, settings: Settings) -> Any:
+    return pm.fit(model=model, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, **settings.for_pymc)
+
+
+def sample(plan: Plan, settings: Settings, potentials: Any) -> RawDraws:
+    model, translate = plan.pymc(potentials, plan.density if plan.collapse else None)
+    outputs = {name for name, output in plan.outputs.items() if any(n.op != "given" for n in output.nodes.values())}
+    outcome = plan.table.design.outcome
+    skipped = {name for name in outputs if not plan.outputs[name].is_offset} | set(
+        map(plan.table.naming.of, outcome.predictors)
+    )
+    names = [variable.name for variable in (*model.free_RVs, *model.deterministics) if variable.name not in skipped]
+    dims, coords = dict(model.named_vars_to_dims), dict(model.coords)
+    if settings.method == "laplace":
+        idata = _laplace(model, names, settings)
+    else:
+        model.named_vars_to_dims.clear()  # nutpie cannot read a comma in a dim's name
+        idata = _nuts(model, names, settings)
+    groups = {
+        name: idata[name].to_dataset() for name in idata.children if name not in ("observed_data", "constant_data")
+    }
+
+    def raw(prefix: str) -> RawDraws:
+        posterior = groups.pop(f"{prefix}posterior")
+        variables = {
+            name: xr.DataArray(
+                posterior[name].to_numpy(), dims=("chain", "draw", *dims[name]), coords={d: np.array(coords[d]) for d in dims[name]}
+            ) if dims.get(name) else posterior[name].drop_vars(["chain", "draw"])
+            for name in names
+        }  # fmt: skip
+        own = {"sample_stats": groups.pop(f"{prefix}sample_stats")} if f"{prefix}sample_stats" in groups else {}
+        return _raw_draws(plan, translate, variables, posterior, own)
+
+    warmup = raw("warmup_") if "warmup_posterior" in groups and groups["warmup_posterior"].sizes.get("draw") else None
+    result = raw("")
+    result.warmup = warmup
+    return result
+
+
+def _nuts(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTree:
+    options = {"compute_convergence_checks": False, **settings.for_pymc}
+    options.pop("idata_kwargs", None)
+    nuts = settings.nuts if "step" in options else {"target_accept": 0.9, **settings.nuts}
+    method = "pymc" if "step" in options else settings.method
+    return pm.sample(  # type: ignore[return-value]
+        draws=settings.draws, tune=1000 if settings.tune is None else settings.tune, chains=settings.chains,
+        cores=settings.cores, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, model=model,
+        discard_tuned_samples=not settings.keeps_warmup, var_names=names, nuts_sampler=method,
+        **({"nuts": nuts} if nuts else {}), **options,
+    )  # fmt: skip
+
+
+def _laplace(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTree:
+    """Draws from the normal approximation at the mode, on the unbounded scale."""
+    mode = pm.find_MAP(model=model, progressbar=settings.progressbar, seed=settings.seed % 2**31)
+    point = {value.name: mode[value.name] for value in model.value_vars}
+    hessian = -model.compile_d2logp(jacobian=False)(point)
+    if np.linalg.matrix_rank(hessian) < len(hessian):
+        raise np.linalg.LinAlgError("Singular matrix. Use pymc or vi method")
+    centre = np.concatenate([np.ravel(value) for value in point.values()])
+    draws = np.random.default_rng(settings.seed).multivariate_normal(centre, np.linalg.inv(hessian), settings.draws)
+    pieces = np.split(draws, np.cumsum([np.size(value) for value in point.values()])[:-1], axis=1)
+    outputs = model.replace_rvs_by_values([model[name] for name in names])
+    evaluate = model.compile_fn(outputs, inputs=model.value_vars, on_unused_input="ignore", point_fn=False)
+    values = [
+        evaluate(*(piece[i].reshape(np.shape(v)) for piece, v in zip(pieces, point.values(), strict=True)))
+        for i in range(len(draws))
+    ]
+    return from_dict({"posterior": {name: np.array([row[i] for row in values])[None] for i, name in enumerate(names)}})  # type: ignore[no-any-return]
+
+
+def _raw_draws(
+    plan: Plan,
+    translate: ModelTranslator,
+    variables: dict[str, xr.DataArray],
+    posterior: xr.Dataset,
+    groups: dict[str, xr.Dataset],
+) -> RawDraws:
+    chains, total = posterior.sizes["chain"], posterior.sizes["chain"] * posterior.sizes["draw"]
+
+    def flat(array: xr.DataArray) -> np.ndarray:
+        return np.moveaxis(array.to_numpy().reshape(total, *array.shape[2:]), 0, -1)
+
+    vector = np.empty((plan.table.size, total))
+    for parameter in plan.table.parameters:
+        found = variables.pop(parameter.name, None)
+        constant = (
+            None if found is not None else np.broadcast_to(parameter.prior.args["value"], parameter.shape)[..., None]
+        )
+        vector[parameter.positions] = constant if found is None else flat(found)
+    normals = {node.payload.name: flat(variables.pop(name)) for node, name in translate.normals.items()}
+    offsets = {
+        record.name: flat(variables.pop(f"{record.name}_offset"))
+        for record in dict.fromkeys(r for r, _ in translate.offsets.values())
+    }
+    normals |= {
+        node.payload.name: offsets[record.name][(slice(None), *index)]
+        for node, (record, index) in translate.offsets.items()
+    }
+    variables = {name: array for name, array in variables.items() if not name.endswith("_entry")}
+    return RawDraws(chains, vector, plan.density, normals, {}, variables, groups, dict(posterior.attrs))

@@ -1,0 +1,1 @@
+"""Simulated data, comparisons of estimators and their plots."""
