@@ -1,5 +1,8 @@
 """Latent Mundlak models from R-style formulas: Bambi's syntax plus latent(), me() and mi()."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from bambi import (
     Family,
     Formula,
@@ -10,15 +13,19 @@ from bambi import (
     PyMCModel,
     clear_data_home,
     config,
-    load_data,
     math,
 )
 
+from latentmundlak.datasets import load_data
 from latentmundlak.errors import ConvergenceWarning, ModelError
 from latentmundlak.formula.containers import bf, lf, nlf, set_mecor, set_rescor
 from latentmundlak.model import Model, get_prior, load
 from latentmundlak.priors.addresses import set_prior
 from latentmundlak.results.tree import VERSION as __version__
+
+if TYPE_CHECKING:
+    from latentmundlak import interpret, simulate
+    from latentmundlak.studies.comparison import compare, compare_estimators
 
 __all__ = [
     "ConvergenceWarning",
@@ -34,8 +41,11 @@ __all__ = [
     "__version__",
     "bf",
     "clear_data_home",
+    "compare",
+    "compare_estimators",
     "config",
     "get_prior",
+    "interpret",
     "lf",
     "load",
     "load_data",
@@ -44,4 +54,18 @@ __all__ = [
     "set_mecor",
     "set_prior",
     "set_rescor",
+    "simulate",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Studies and plots are imported on first use, to keep start-up short."""
+    if name in ("interpret", "simulate"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in ("compare", "compare_estimators"):
+        return getattr(importlib.import_module(f"{__name__}.studies.comparison"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
