@@ -1,0 +1,102 @@
+"""The columns that a grid of predictions needs, and the values at which Bambi is to hold them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from latentmundlak.design.records import Design
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names
+
+
+def grid_columns(design: Design, draws_response: bool) -> list[str]:
+    """All that the model reads, but for the outcome where nothing else uses it."""
+    responses = [v.spec.response for v in design.variables.values() if v.spec.is_outcome or v.spec.is_latent]
+    used = _names(lazy for r in responses for lazy in r.all_expressions()[1:])
+    unread = set(column_names(design.outcome.spec.response.expression)) - set(used)
+    if draws_response:
+        unread -= set(_sizes(design))
+    return [name for name in design.columns() if name not in unread]
+
+
+def grid_source(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> pd.DataFrame:
+    """The data, changed so that Bambi's defaults (a float's mean, otherwise the mode) are values that can occur."""
+    frame = design.sample.frame.copy(deep=False)
+    keys = [_key_columns(design, key) for key in _group_keys(design)]
+    labels = list(dict.fromkeys(name for key in keys for name in key if name in frame))
+    for name in design.columns():
+        column = frame[name]
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            frame[name] = column.cat.remove_unused_categories() if varied.get(name) is None else column
+        elif column.dtype.kind in "bmM":
+            frame[name] = column.astype("category")
+        elif name in labels and name in varied and varied[name] is None and column.dtype.kind == "f":
+            frame[name] = column if name in _values(design) else column.astype("category")
+    if is_grid:
+        counts = [name for name in _whole_numbers(design) if name in frame and name not in varied]
+        held = {name: frame[name].mode().iloc[0] for name in counts}
+        held |= _fitted_labels(frame[[name for name in labels if name not in varied]], keys, design.is_plain)
+        for name, value in held.items():
+            frame[name] = pd.Series(value, frame.index, frame[name].dtype)
+    return frame
+
+
+def group_level_measurements(design: Design) -> dict[str, Special]:
+    """The columns that enter only as the measurement or its sd in `me(..., gr=)`, each with that term."""
+    found = {
+        name: special
+        for special in _specials(design)
+        if special.kind == "me" and special.group
+        for name in _names([special.x, special.se])
+    }
+    plain = {str(lazy) for lazy in design.outcome.expressions()}
+    return {name: special for name, special in found.items() if name not in plain}
+
+
+def _fitted_labels(labels: pd.DataFrame, keys: list[list[str]], is_plain: bool) -> dict[str, Any]:
+    """The commonest combination of groups. A plain formula keeps Bambi's choice unless that is a new group."""
+    if labels.columns.empty:
+        return {}
+    modes = {name: labels[name].mode().iloc[0] for name in labels}
+    matches = pd.DataFrame({name: labels[name] == mode for name, mode in modes.items()})
+    if is_plain and all(matches.filter(items=key).all(axis=1).any() for key in keys):
+        return modes
+    codes = labels.groupby(list(labels), observed=True).ngroup().to_numpy()
+    row = (codes == pd.Series(codes[codes >= 0]).mode().iloc[0]).argmax()
+    return {name: labels[name].iloc[row] for name in labels}
+
+
+def _names(expressions: Iterable[Lazy | None]) -> list[str]:
+    return [name for lazy in expressions if lazy is not None for name in column_names(lazy)]
+
+
+def _specials(design: Design) -> list[Special]:
+    return [special for variable in design.variables.values() for special in variable.spec.response.specials()]
+
+
+def _values(design: Design) -> set[str]:
+    """The columns that are terms by themselves."""
+    return {str(lazy) for variable in design.variables.values() for lazy in variable.expressions()}
+
+
+def _group_keys(design: Design) -> list[GroupKey]:
+    return [*design.groups(), *(special.group for special in _specials(design) if special.group)]
+
+
+def _key_columns(design: Design, key: GroupKey) -> list[str]:
+    factors = design.sample.factors
+    return [name for part in key for name in (column_names(factors[part]) if part in factors else [part])]
+
+
+def _sizes(design: Design) -> list[str]:
+    """The outcome's own columns that say how many trials to draw."""
+    names = column_names(design.outcome.spec.response.expression)
+    return {"trials": names[1:], "multinomial": names}.get(design.outcome.coding.shape, [])
+
+
+def _whole_numbers(design: Design) -> list[str]:
+    """The columns whose mean would be refused: trials, times and the levels of a discrete variable."""
+    variables = design.variables.values()
+    discrete = [v.spec.response.expression for v in variables if v.spec.is_latent and v.coding.is_integer]
+    times = [special.time for special in _specials(design) if special.time]
+    return [*_sizes(design), *times, *_names([*discrete, *(v.spec.additions.trials for v in variables)])]
