@@ -8,6 +8,8 @@ from typing import Any
 import bambi
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 from bambi import Family, Prior
 from bambi import terms as bambi_terms
 from bambi.backend import terms as backend_terms
@@ -61,6 +63,11 @@ def builtin_name(family: Family) -> str | None:
     """The family's name, unless the user defined the family."""
     is_builtin = type(family) is BUILTIN_FAMILIES.get(family.name, {}).get("family") and family.likelihood.dist is None
     return str(family.name) if is_builtin else None
+
+
+def overrides(family: Family, method: str) -> bool:
+    """Whether the user's subclass of `Family` has its own version of the method."""
+    return str(getattr(family, method).__module__).partition(".")[0] != "bambi"
 
 
 def shape_of(family: Family) -> str:
@@ -146,25 +153,51 @@ def hsgp_term(source: Any, prior: Any, prefix: str, alias: str | None = None) ->
     return term
 
 
-def build_hsgp(term: Any, family: Family, response_coords: dict[str, Any]) -> Any:
-    """Add the process to the PyMC model in context, and return its contribution to each row."""
+def build_hsgp(term: Any, level_dims: tuple[str, ...]) -> Any:
+    """Add the process to the PyMC model in context, and return its contribution to each row.
+
+    Bambi's own builder passes an argument that PyMC 6.5 no longer takes, so only its kernels are reused.
+    """
     builder, model = backend_terms.HSGPTerm(term), pm.modelcontext(None)
-    model.add_coords({name: values for name, values in builder.coords.items() if name not in model.coords})
-    return builder.build(SimpleNamespace(family=family, response_term=SimpleNamespace(coords=response_coords)))
+    name, first = builder.name, int(term.drop_first)
+    coords = builder.coords | {f"{name}_weights_dim": np.arange(np.prod(term.m) - first)}
+    model.add_coords({dim: values for dim, values in coords.items() if dim not in model.coords})
+    inputs, by = _hsgp_inputs(term, term.term.data)
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        kernels = enumerate(builder.get_covariance_functions())
+        term.hsgp = [pm.gp.HSGP(m=list(term.m), L=list(term.L[index]), cov_func=kernel) for index, kernel in kernels]
+        # The first call also fixes each basis's centre, at that of its training inputs.
+        spectra = [process.prior_linearized(inputs[by == index])[1][first:] for index, process in enumerate(term.hsgp)]
+    sds = spectra[0] if term.by_levels is None else pt.stack(spectra, axis=1)
+    sds = sds[..., None] if level_dims else sds
+    dims = (f"{name}_weights_dim", *([] if term.by_levels is None else [f"{name}_by"]), *level_dims)
+    if term.centered:
+        weights = pm.Normal(f"{name}_weights", sigma=sds, dims=dims)
+    else:
+        weights = pm.Deterministic(f"{name}_weights", pm.Normal(f"{name}_weights_raw", dims=dims) * sds, dims=dims)
+    basis = hsgp_basis(term, term.term.data)
+    columns = weights.reshape((basis.shape[1], *(len(model.coords[dim]) for dim in level_dims)))
+    return pm.Deterministic(name, pt.dot(basis, columns), dims=("__obs__", *level_dims))
 
 
-def hsgp_basis(term: Any, inputs: np.ndarray) -> np.ndarray:
-    """A built process's basis at new inputs, with a column for each weight in the weights' own order."""
+def _hsgp_inputs(term: Any, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centred and scaled inputs, and each row's level of `by`."""
     distance = term.maximum_distance if term.scale_predictors else 1
     if term.by_levels is None:
-        return np.asarray(term.hsgp.prior_linearized((inputs - term.mean) / distance)[0].eval(mode="FAST_COMPILE"))
-    by = inputs[:, -1].astype(int)
+        return (columns - term.mean) / distance, np.zeros(len(columns), dtype=int)
+    by = columns[:, -1].astype(int)
     if (by < 0).any():
         raise ModelError(f"The new data has a level of by= that {term.name} was not fitted to.")
-    centred = (inputs[:, :-1] - term.mean[by]) / distance
+    return (columns[:, :-1] - term.mean[by]) / distance, by
+
+
+def hsgp_basis(term: Any, columns: np.ndarray) -> np.ndarray:
+    """A built process's basis at any inputs, with a column for each weight in the weights' own order."""
+    inputs, by = _hsgp_inputs(term, columns)
     bases = [
-        term.hsgp[level].prior_linearized(centred)[0].eval(mode="FAST_COMPILE") * (by == index)[:, None]
-        for index, level in enumerate(term.by_levels)
+        process.prior_linearized(inputs)[0].eval(mode="FAST_COMPILE")[:, int(term.drop_first) :]
+        * (by == index)[:, None]
+        for index, process in enumerate(term.hsgp)
     ]
     return np.stack(bases, axis=-1).reshape(len(inputs), -1)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from latentmundlak.errors import ModelError
 from latentmundlak.graph.parameters import Naming, ParameterTable
+from latentmundlak.graph.plan import Plan
 
 
 def with_aliases(table: ParameterTable, aliases: Any) -> Naming:
@@ -39,6 +40,16 @@ def with_aliases(table: ParameterTable, aliases: Any) -> Naming:
                 missing.append(name)
     _warn_about(missing)
     return naming
+
+
+def check_distinct(plan: Plan) -> None:
+    """An alias may not take another variable's name."""
+    table, outcome = plan.table, plan.table.design.outcome
+    names = [parameter.name for parameter in table.parameters] + list(plan.outputs)
+    names += [table.naming.of(name) for name in (outcome.name, *outcome.predictors)]
+    for alias in table.naming.aliases.values():
+        if names.count(alias) > 1:
+            raise ModelError(f"The alias {alias!r} would be the name of two variables. Choose another.")
 
 
 def _warn_about(missing: list[str]) -> None:

@@ -1,46 +1,44 @@
 """Chooses the path and the sampler for a fit."""
 
-from collections.abc import Callable
-from typing import Any
-
 import xarray as xr
 
+from latentmundlak.backend import Backend, potential_names
 from latentmundlak.design.checks import check_support
+from latentmundlak.errors import ModelError
 from latentmundlak.graph.parameters import ParameterTable
-from latentmundlak.graph.plan import Plan
 from latentmundlak.results.tree import tree_of
 from latentmundlak.sampling import nuts, priors, with_pymc
 from latentmundlak.sampling.settings import Settings
 
 
 def sampled(
-    table: ParameterTable,
-    plans: Callable[[bool], Plan],
-    potentials: Any,
-    settings: Settings,
-    collapse: bool | None,
-    omit_offsets: bool,
+    table: ParameterTable, backend: Backend, settings: Settings, collapse: bool | None, omit_offsets: bool
 ) -> xr.DataTree:
+    obstacle = _needs_general(table, backend, settings)
+    if collapse and obstacle:
+        raise ModelError(f"collapse=True is not possible with {obstacle}. Leave it out.")
     if collapse is None:
-        collapse = _can_collapse(table, potentials, settings)
-    plan = plans(collapse)
-    is_ours = settings.method == "nutpie" and not settings.for_pymc and not potentials
+        collapse = not obstacle and settings.method != "laplace"
+        collapse &= settings.method == "nutpie" or not table.design.is_plain
+    plan = backend.plans(collapse)
+    check_support(table.design.outcome, table.design.sample)
+    is_ours = settings.method == "nutpie" and not (settings.for_pymc or backend.potentials or obstacle)
     if is_ours and not plan.needs_pymc and priors.are_simple(table):
-        check_support(table.design.outcome, table.design.sample)
         raw = nuts.sample(plan, settings)
+    elif collapse:
+        raw = with_pymc.sample(plan, *plan.pymc(backend.potentials, plan.density), settings)
     else:
-        raw = with_pymc.sample(plan, settings, potentials)
+        raw = with_pymc.sample(plan, backend.model, backend.general[1], settings)
     return tree_of(plan, raw, settings.seed, omit_offsets)
 
 
-def _can_collapse(table: ParameterTable, potentials: Any, settings: Settings) -> bool:
-    """Potentials and PyMC's own arguments may name any variable of the general model."""
-    parameters = {parameter.name for parameter in table.parameters}
-    named = {name for names, _ in potentials or () for name in (names if isinstance(names, list | tuple) else [names])}
-    if (
-        not named <= parameters
-        or settings.for_pymc.keys() & {"initvals", "step", "start"}
-        or settings.method == "laplace"
-    ):
-        return False
-    return settings.method == "nutpie" or not table.design.is_plain
+def _needs_general(table: ParameterTable, backend: Backend, settings: Settings) -> str | None:
+    """What only the general PyMC model can honour, if anything."""
+    if backend.is_edited:
+        return "changes to backend.model"
+    likelihoods = (variable.coding.family.likelihood for variable in table.design.variables.values())
+    if any(likelihood.dist is not None and not hasattr(likelihood.dist, "dist") for likelihood in likelihoods):
+        return "a likelihood that is a function"
+    if not potential_names(backend.potentials) <= {parameter.name for parameter in table.parameters}:
+        return "a potential on anything but the model's parameters"
+    return next((f"{name}=" for name in ("initvals", "step", "start") if name in settings.for_pymc), None)

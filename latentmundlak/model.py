@@ -3,53 +3,42 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import logging
 import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import bambi
 import pandas as pd
-import pymc as pm
 import xarray as xr
 
-from latentmundlak import adapter, fitting, storage
-from latentmundlak.aliases import with_aliases
+from latentmundlak import adapter, fitting, prior_draws, storage
+from latentmundlak.aliases import check_distinct, with_aliases
+from latentmundlak.backend import Backend
 from latentmundlak.design.assemble import Options, design_of
 from latentmundlak.design.frame import as_pandas
 from latentmundlak.design.names import environment
-from latentmundlak.errors import ModelError
+from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.formula.description import describe
 from latentmundlak.graph.parameters import Naming, ParameterTable
 from latentmundlak.graph.plan import Plan
-from latentmundlak.graph.pymc_model import OBS_DIM
+from latentmundlak.graph.pymc_model import OBS_DIM, along_first_axis
 from latentmundlak.priors.addresses import address_table
+from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
 from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
 from latentmundlak.results import cross_validation, effects, printing, summary, views
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
+from latentmundlak.results.tree import interface_attrs
 from latentmundlak.sampling import with_pymc
 from latentmundlak.sampling.settings import seed_of, settings_of
 
 _log = logging.getLogger("bambi")
-
-
-class Backend(bambi.PyMCModel):
-    """Holds the general PyMC model, which is built when it is first asked for."""
-
-    def __init__(self, spec: Model) -> None:
-        super().__init__()
-        self.spec = spec
-        del self.model
-
-    @cached_property
-    def model(self) -> pm.Model:
-        return self.spec.plan(False).pymc(self.spec.potentials)[0]
 
 
 class Model(adapter.BambiModel):
@@ -82,6 +71,8 @@ class Model(adapter.BambiModel):
         self._prepare(recipe, caller_namespace(extra_namespace, self))
         if isinstance(formula, bambi.Formula):
             self._formula = formula
+        if dropped := len(frame) - len(self.data):
+            _log.info("Automatically removing %s/%s rows from the dataset.", dropped, len(frame))
 
     @classmethod
     def from_recipe(cls, recipe: Recipe) -> Model:
@@ -113,12 +104,14 @@ class Model(adapter.BambiModel):
         }
         if isinstance(self.noncentered, dict) and (unknown := set(self.noncentered) - valid):
             raise ModelError(
-                f"Unknown component name(s) in `noncentered`: {sorted(unknown)}. Valid component names for this model: {sorted(valid)}."
+                f"Unknown component name(s) in `noncentered`: {sorted(unknown)}. "
+                f"Valid component names for this model: {sorted(valid)}."
             )
         outcome = self.design.outcome
         if outcome.coding.shape in ("multinomial", "multivariate") and outcome.name.startswith("c("):
             warnings.warn(
-                f"Using 'c(...)' as the response for the '{self.family.name}' family is deprecated. Use 'counts(...)' instead.",
+                f"Using 'c(...)' as the response for the '{self.family.name}' family is deprecated. "
+                "Use 'counts(...)' instead.",
                 FutureWarning,
                 stacklevel=4,
             )
@@ -126,10 +119,13 @@ class Model(adapter.BambiModel):
     def _lay_out(self, recipe: Recipe, slots: Any = None) -> None:
         """Take on new priors or names, unless they are refused."""
         slots = slots or resolve_priors(self.design, recipe.priors, recipe.auto_scale)
-        self.table, self.recipe, self.built = ParameterTable(self.design, slots, recipe.naming), recipe, False
-        self._plans: dict[bool, Plan] = {}
+        table = ParameterTable(self.design, slots, recipe.naming)
+        for parameter in table.parameters:
+            check_shape(along_first_axis(parameter.prior, parameter), parameter.name, parameter.shape)
+        plan = Plan(table, collapse=True)
+        check_distinct(plan)
+        self.table, self.recipe, self.built, self._plans = table, recipe, False, {True: plan}
         self._views: Any = None
-        self.plan(True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_recipe, (self.recipe,)
@@ -165,6 +161,9 @@ class Model(adapter.BambiModel):
 
     def set_priors(self, priors: Priors = None, common: Any = None, group_specific: Any = None) -> None:
         """Replace some priors. The remaining defaults are scaled afresh, as if the constructor had been given these."""
+        for prior in (common, group_specific):
+            if isinstance(prior, bambi.Prior):
+                prior.auto_scale = False  # as Bambi leaves it, so that it equals the model's copy
         formula = self.design.outcome.predictors[self.design.outcome.parent]
         classes = {term.name: common for term in getattr(formula, "slopes", ())} | {"group_specific": group_specific}
         self._lay_out(replace(self.recipe, priors=[*self.recipe.priors, *copy.deepcopy([classes, priors])]))
@@ -175,7 +174,7 @@ class Model(adapter.BambiModel):
 
     def build(self) -> None:
         """Build the general PyMC model, `backend.model`, with every latent value in it."""
-        backend = Backend(self)
+        backend = Backend(self, self.plan, self.potentials)
         _ = backend.model
         self.backend, self.built = backend, True
 
@@ -210,38 +209,86 @@ class Model(adapter.BambiModel):
         inference_method, nuts, include_response_params = _current_spellings(
             inference_method, nuts, include_mean, include_response_params, kwargs
         )
-        wants_log_likelihood = (kwargs.pop("idata_kwargs", None) or {}).get("log_likelihood")
+        extras, kept = kwargs.pop("idata_kwargs", None) or {}, kwargs.pop("var_names", None)
         if inference_method == "pymc":
             kwargs |= {"init": init, "n_init": n_init}
         settings = settings_of(
             inference_method, draws, tune, chains, cores, random_seed, not discard_tuned_samples, nuts, kwargs
         )
         if not self.built:
-            self.backend, self.built = Backend(self), True
-        assert self.backend is not None
+            self.backend, self.built = Backend(self, self.plan, self.potentials), True
+        backend = self.backend
+        assert backend is not None
         coding = self.design.outcome.coding
         if coding.shape == "binary" and (self.design.is_plain or coding.numeric_levels is None):
             _log.info("Modeling the probability that %s==%s", self.design.outcome.name, coding.success)
+        if file is not None and (settings.method == "vi" or backend.is_edited):
+            raise ModelError("file= cannot keep a variational fit, or notice changes to backend.model. Leave it out.")
         if settings.method == "vi":
-            self.backend.vi_approx, self.backend.fit = with_pymc.variational(self.backend.model, settings), True
-            return self.backend.vi_approx
+            backend.vi_approx, backend.fit = with_pymc.variational(backend.model, settings), True
+            return backend.vi_approx
 
         def sample() -> xr.DataTree:
-            return fitting.sampled(self.table, self.plan, self.potentials, settings, collapse, omit_offsets)
+            return fitting.sampled(self.table, backend, settings, collapse, omit_offsets)
 
         if file is None:
             idata = sample()
         else:
             request = storage.Request(settings, collapse, omit_offsets, is_seeded=random_seed is not None)
             idata = storage.cached_fit(file, file_refit, self.recipe, self.design, request, sample)
-        self.backend.fit = True
-        if settings.checks_convergence:
+        backend.fit = True
+        if settings.checks_convergence and settings.method != "laplace":
             summary.warn_unless_converged(self.read(idata))
         if include_response_params:
             self.predict(idata)
-        if wants_log_likelihood:
+        if extras.get("log_likelihood"):
             self.compute_log_likelihood(idata)
+        if extras.get("log_prior"):
+            self.compute_log_prior(idata)
+        if kept is not None:
+            if unknown := [name for name in kept if name not in idata["posterior"]]:
+                warnings.warn(f"var_names= holds {listing(unknown)}, which the posterior does not.", stacklevel=2)
+            idata["posterior"] = idata["posterior"].to_dataset()[[name for name in kept if name not in unknown]]
         return idata
+
+    def prior_predictive(
+        self, draws: int = 500, var_names: Any = None, omit_offsets: bool = True, random_seed: Any = None
+    ) -> xr.DataTree:
+        """Draws from the prior and the prior predictive distribution of the general model."""
+        self._check_built()
+        assert self.backend is not None
+        if var_names is None:
+            model, left_out = self.backend.model, prior_draws.internal_names(self.backend, omit_offsets)
+            var_names = [v.name for v in (*model.unobserved_RVs, *model.observed_RVs) if v.name not in left_out]
+        return super().prior_predictive(draws, var_names, False, random_seed)
+
+    def plot_priors(self, draws: int = 5000, var_names: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Plot the priors, those of sub-models included. The arguments are Bambi's."""
+        self._check_built()
+        assert self.backend is not None
+        call = inspect.signature(super().plot_priors).bind(draws, var_names, *args, **kwargs)
+        if var_names is None:
+            omits = (call.arguments.get(name, True) for name in ("omit_offsets", "omit_group_specific"))
+            call.arguments["var_names"] = prior_draws.plotted_names(self.backend, *omits)
+        call.arguments["omit_offsets"] = False  # Bambi would go by the end of a name
+        return super().plot_priors(*call.args, **call.kwargs)
+
+    def compute_log_prior(self, idata: xr.DataTree, inplace: bool = True) -> xr.DataTree | None:
+        """Add each parameter's log prior density at each draw."""
+        if not self.built:
+            self.build()
+        assert self.backend is not None
+        result = idata if inplace else idata.copy(deep=False)
+        result["log_prior"] = prior_draws.log_prior(self.backend.model, self.read(idata))
+        return None if inplace else result
+
+    def _re_center_intercept(self, idata: xr.DataTree) -> xr.DataTree:
+        """The draws as `backend.model` has them. Packages built on Bambi call this."""
+        if self.backend is None:
+            return idata
+        result = idata.copy(deep=False)
+        result["posterior"] = prior_draws.as_sampled(self.read(idata))
+        return result
 
     def summary(self, idata: xr.DataTree, **kwargs: Any) -> pd.DataFrame:
         """A row per scalar parameter, with 95% HDIs and diagnostics. Other arguments go to `arviz.summary`."""
@@ -291,7 +338,14 @@ class Model(adapter.BambiModel):
         if kind not in ("response_params", "response"):
             raise ModelError("'kind' must be one of 'response_params' or 'response'")
         prediction = Prediction(self.read(idata), data, seed_of(random_seed), resp, include_group_specific)
-        parameters, responses = prediction.run(draws_response=kind == "response")
+        is_own = kind == "response" and resp is None and adapter.overrides(self.family, "posterior_predictive")
+        parameters, responses = prediction.run(draws_response=kind == "response" and not is_own)
+        if is_own:
+            posterior = _with_parameters(idata, parameters)
+            drawn = self.family.posterior_predictive(
+                model=self, posterior=posterior, random_seed=random_seed, data=data
+            )
+            responses = drawn.to_dataset(name=prediction.name).assign_attrs(interface_attrs())
         return _updated(idata, inplace, parameters, posterior_predictive=responses)
 
     def compute_log_likelihood(
@@ -299,9 +353,12 @@ class Model(adapter.BambiModel):
     ) -> xr.DataTree | None:
         """Add the outcome's pointwise log likelihood, given the latent values and group effects."""
         prediction = Prediction(self.read(idata), data, seed_of(random_seed))
-        return _updated(
-            idata, inplace, prediction.run(draws_response=False)[0], log_likelihood=prediction.log_likelihood()
-        )
+        parameters = prediction.run(draws_response=False)[0]
+        if not adapter.overrides(self.family, "log_likelihood"):
+            return _updated(idata, inplace, parameters, log_likelihood=prediction.log_likelihood())
+        own = self.family.log_likelihood(model=self, posterior=_with_parameters(idata, parameters), data=data)
+        densities = own.to_dataset(name=prediction.name).assign_attrs(interface_attrs())
+        return _updated(idata, inplace, parameters, log_likelihood=densities)
 
     def loo(self, idata: xr.DataTree, by: str | None = None, **kwargs: Any) -> Any:
         """ArviZ's leave-one-out score of the outcome, by row or by the groups of column `by`.
@@ -339,12 +396,15 @@ def _current_spellings(
     return method, nuts, include_parameters if include_mean is None else include_mean
 
 
+def _with_parameters(idata: xr.DataTree, parameters: xr.Dataset) -> xr.Dataset:
+    return idata["posterior"].to_dataset().drop_dims(OBS_DIM, errors="ignore").assign(parameters.data_vars)
+
+
 def _updated(
     idata: xr.DataTree, inplace: bool, parameters: xr.Dataset, **groups: xr.Dataset | None
 ) -> xr.DataTree | None:
     result = idata if inplace else idata.copy(deep=False)
-    posterior = result["posterior"].to_dataset().drop_dims(OBS_DIM, errors="ignore")
-    result["posterior"] = posterior.assign(parameters.data_vars)
+    result["posterior"] = _with_parameters(idata, parameters)
     for name, group in groups.items():
         if group is not None:
             result[name] = group

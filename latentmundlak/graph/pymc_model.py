@@ -1,12 +1,14 @@
 """A model's expressions as a PyMC model."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from bambi import Prior
+from pymc.distributions.transforms import Interval, ordered
 
 from latentmundlak import adapter
 from latentmundlak.graph.builder import Builder
@@ -16,9 +18,14 @@ from latentmundlak.graph.families import Distribution
 from latentmundlak.graph.observations import ROW_DIM, Observation, Output
 from latentmundlak.graph.parameters import GroupEffects, Parameter, ParameterTable
 from latentmundlak.graph.symbolic import Tensor, Translator
-from latentmundlak.priors.kinds import Bounded, PerLevel
+from latentmundlak.priors.kinds import Bounded, PerLevel, support
 
 OBS_DIM = "__obs__"
+
+
+def entry_names(name: str, prior: Prior) -> list[str]:
+    """The variables that a vector is stacked from, if its entries have priors of their own."""
+    return [f"{name}_{index}_entry" for index in range(len(prior.parts))] if isinstance(prior, PerLevel) else []
 
 
 def random_variable(
@@ -26,13 +33,14 @@ def random_variable(
 ) -> Tensor:
     """A variable of the model in context. `known` holds the hyperparameters that exist already."""
     model, dims_argument = pm.modelcontext(None), dims or None
+    shape = tuple(len(model.coords[dim]) for dim in dims)
     if prior.name == "Constant":
-        shape = tuple(len(model.coords[dim]) for dim in dims)
         return pm.Deterministic(
             name, pt.constant(np.broadcast_to(prior.args["value"], shape).copy()), dims=dims_argument
         )
     if isinstance(prior, PerLevel):
-        parts = [random_variable(f"{name}_{index}_entry", part, dims[1:]) for index, part in enumerate(prior.parts)]
+        entries = zip(entry_names(name, prior), prior.parts, strict=True)
+        parts = [random_variable(entry, part, dims[1:]) for entry, part in entries]
         return pm.Deterministic(name, pt.stack(parts), dims=dims_argument)
     arguments = {
         key: random_variable(f"{name}_{key}", value, hyper_dims, hyper_dims) if isinstance(value, Prior) else value
@@ -40,15 +48,24 @@ def random_variable(
         if key not in known
     } | known
     distribution = adapter.distribution_of(prior)
+    options = {key: arguments.pop(key) for key in ("transform", "initval") if key in arguments}
+    is_flat = isinstance(prior, Bounded) and prior.name in ("Flat", "HalfFlat")
+    is_tied = options.get("transform") is ordered and not any(np.ndim(value) for value in prior.args.values())
+    if is_flat or is_tied:
+        options.setdefault("initval", _increasing(*support(prior), shape))
     if not isinstance(prior, Bounded):
-        return distribution(name, dims=dims_argument, **arguments)
+        return distribution(name, dims=dims_argument, **arguments, **options)
     lower, upper = (bound if np.isfinite(bound) else None for bound in prior.bounds)
-    if prior.name in ("Flat", "HalfFlat"):
-        start = lower + 1 if upper is None else upper - 1  # type: ignore[operator]
-        interval = pm.distributions.transforms.Interval(lower, upper)
-        shape = tuple(len(model.coords[dim]) for dim in dims)
-        return pm.Flat(name, dims=dims_argument, default_transform=interval, initval=np.full(shape, start))
-    return pm.Truncated(name, distribution.dist(**arguments), lower=lower, upper=upper, dims=dims_argument)
+    if is_flat:
+        return pm.Flat(name, dims=dims_argument, default_transform=Interval(lower, upper), **options)
+    return pm.Truncated(name, distribution.dist(**arguments), lower=lower, upper=upper, dims=dims_argument, **options)
+
+
+def _increasing(lower: float, upper: float, shape: tuple[int, ...]) -> np.ndarray:
+    """A starting point inside the bounds, for priors whose own would be outside them or not in order."""
+    lower = lower if np.isfinite(lower) else min(upper - 2, -1)
+    upper = upper if np.isfinite(upper) else max(lower + 2, 1)
+    return np.linspace(lower, upper, math.prod(shape) + 2)[1:-1].reshape(shape)
 
 
 def along_first_axis(prior: Prior, parameter: Parameter) -> Prior:
@@ -72,8 +89,9 @@ class ModelTranslator(Translator):
         self.normals: dict[Node, str] = {}
         self.model.add_coords({OBS_DIM: np.arange(builder.sample.size)})
         self.model.add_coords({dim: self.table.coordinate(dim) for dim in self.table.dims()})
-        self.variables = {parameter: self._declare(parameter) for parameter in self.table.parameters}
-        self.owners = np.repeat(np.arange(len(self.variables)), [p.positions.size for p in self.variables])
+        in_bambi_order = sorted(self.table.parameters, key=lambda parameter: parameter.slot.kind != "scalar")
+        self.variables = {parameter: self._declare(parameter) for parameter in in_bambi_order}
+        self.owners = np.repeat(np.arange(len(self.variables)), [p.positions.size for p in self.table.parameters])
 
     def _declare(self, parameter: Parameter) -> Tensor:
         if parameter.prior.name == "Constant" and not parameter.is_reported:
@@ -115,9 +133,12 @@ class ModelTranslator(Translator):
 
     def _given(self, name: str) -> Tensor:
         if name in self.hsgp_terms:
-            outcome = self.builder.design.outcome
-            dim = outcome.coding.coefficient_levels and self.table.level_dim(outcome, is_reduced=True)
-            return adapter.build_hsgp(self.hsgp_terms[name], outcome.coding.family, {dim: None} if dim else {})
+            slot = next(slot for key, slot in self.table.slots.items() if self.table.naming.of(key) == name)
+            assert slot.variable is not None
+            has_levels = slot.variable.coefficient_levels(slot.parameter)
+            dims = (self.table.level_dim(slot.variable, is_reduced=True),) if has_levels else ()
+            self.model.add_coords({dim: self.table.coordinate(dim) for dim in dims})
+            return adapter.build_hsgp(self.hsgp_terms[name], dims)
         record: GroupEffects = next(record for record in self.table.effects.values() if record.name == name)
         known = {key: self.variables[parameter] for key, parameter in record.hyperparameters.items()}
         return random_variable(name, record.slot.prior, record.dims, **known)
@@ -191,9 +212,12 @@ def _add_observation(translate: ModelTranslator, observation: Observation) -> No
     parameters, _ = distribution.split([tensor if is_whole or not tensor.ndim else tensor[rows] for tensor in tensors])
     value = [node.payload[rows] for node in observation.value]
     kind, arguments, observed = distribution.arguments(parameters, value)
-    dims = (OBS_DIM,) if is_whole and is_response and np.ndim(observed) == 1 else None
+    dims: tuple[str, ...] | None = (OBS_DIM,) if is_whole and is_response and np.ndim(observed) == 1 else None
     if is_whole and variable.coding.shape in ("multinomial", "multivariate"):
         dims = (OBS_DIM, table.level_dim(variable))
+    elif is_whole and np.ndim(observed) == 2:
+        dims = (OBS_DIM, f"{name}_extra_dim_0")
+        translate.model.add_coords({dims[1]: np.arange(observed.shape[1])})
     if variable.coding.wrapper == "weighted":
         adapter.weighted_distribution(kind)(name, value[1], **arguments, observed=observed, dims=dims)
     else:

@@ -176,8 +176,6 @@ def assign_by_address(slots: dict[str, Slot], settings: list[PriorSetting]) -> N
             prior = _winner(slot, chosen[0])
         else:
             prior = PerLevel([_winner(slot, c) if c else entry(default, index) for index, c in enumerate(chosen)])
-        if slot.parameter == "threshold" and slot.variable and slot.variable.coding.shape == "cumulative":
-            prior.args["transform"] = pm.distributions.transforms.ordered
         slot.prior = Prior("Normal", auto_scale=False, mu=0, sigma=prior) if slot.kind == "group" else prior
         slot.is_default = slot.centres_latent = False
 
@@ -198,6 +196,9 @@ def within_range(slot: Slot, prior: Prior) -> Prior:
     """A prior for a group sd or a family's parameter, cut to the values that the parameter can take."""
     if slot.kind == "group":
         return bounded(prior, 0, None, f"{slot.name}_sigma")
+    is_cumulative = slot.variable is not None and slot.variable.coding.shape == "cumulative"
+    if slot.kind == "scalar" and slot.parameter == "threshold" and is_cumulative and prior.name != "Constant":
+        prior.args["transform"] = pm.distributions.transforms.ordered
     link = slot.variable.coding.family.link.get(slot.parameter) if slot.variable and slot.kind == "scalar" else None
     if link is None or link.name not in ("log", "logit"):
         return prior

@@ -95,5 +95,23 @@ def entry(prior: Prior, index: int) -> Prior:
     return result
 
 
+def check_shape(prior: Prior, name: str, shape: tuple[int, ...]) -> None:
+    """Each argument of a univariate prior is one number, or one per entry of the parameter."""
+    for key, value in prior.args.items() if prior.name in SUPPORTS and prior.dist is None else ():
+        if isinstance(value, np.ndarray | list | tuple) and key not in ("shape", "size", "dims"):
+            try:
+                np.broadcast_to(value, shape or (1,))
+            except ValueError:
+                raise ModelError(
+                    f"In the prior of {name!r}, {key} has shape {np.shape(value)}, but the parameter has shape {shape}."
+                ) from None
+
+
+def parts_of(prior: Prior) -> list[Prior]:
+    """The prior, with its entries' priors and its hyperpriors."""
+    inner = prior.parts if isinstance(prior, PerLevel) else prior.args.values()
+    return [prior, *(part for value in inner if isinstance(value, Prior) for part in parts_of(value))]
+
+
 def has_hyperprior(prior: Any) -> bool:
     return isinstance(prior, Prior) and any(isinstance(value, Prior) for value in prior.args.values())

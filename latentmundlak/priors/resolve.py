@@ -1,6 +1,7 @@
 """One prior for every parameter, from the defaults and what the user passed."""
 
 import copy
+import inspect
 import numbers
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,13 +16,15 @@ from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.priors.addresses import PriorSetting, assign_by_address, within_range
 from latentmundlak.priors.defaults import fill_defaults
-from latentmundlak.priors.kinds import Constant, has_hyperprior
+from latentmundlak.priors.kinds import SUPPORTS, Constant, has_hyperprior, parts_of
 from latentmundlak.priors.slots import Slot, slots_of
 from latentmundlak.priors.stan import from_stan
 
 type Priors = Mapping[str, Any] | list[PriorSetting] | PriorSetting | None
 
 _CLASS_KEYS = {"common": ("intercept", "slope"), "group_specific": ("group",)}
+_VARIABLE_OPTIONS = ("transform", "default_transform", "initval", "shape", "size")
+_POSITIVE = ("sigma", "tau", "lam", "nu", "b", "s", "beta")
 
 
 def resolve_priors(design: Design, layers: list[Priors], auto_scale: bool) -> dict[str, Slot]:
@@ -63,6 +66,8 @@ def _assign_by_name(design: Design, slots: dict[str, Slot], priors: Mapping[str,
         elif name in named:
             _assign(named[name], value)
         elif name in sds:
+            if any(p + k == sds[name].name and v is not None for p, k, v, _ in entries):
+                raise ModelError(f"The priors of {sds[name].name!r} and {name!r} both set that sd. Keep one.")
             scale = within_range(sds[name], _as_prior(value, name))
             sds[name].prior, sds[name].is_default = Prior("Normal", auto_scale=False, mu=0, sigma=scale), False
     offsets = {linear.prefix + term.name for _, _, linear in design.linear_predictors() for term in linear.terms}
@@ -70,7 +75,7 @@ def _assign_by_name(design: Design, slots: dict[str, Slot], priors: Mapping[str,
     unused = [shown for prefix, key, _, shown in entries if key not in _CLASS_KEYS and prefix + key not in valid]
     if unused and is_new:
         is_bambi_script = design.is_plain and not any(isinstance(value, str) for _, _, value, _ in entries)
-        _report_unused(sorted(unused), valid, bambi.config["UNUSED_PRIORS"] if is_bambi_script else "error")
+        _report_unused(sorted(unused), valid, is_bambi_script)
 
 
 def _flattened(design: Design, priors: Mapping[str, Any]) -> Iterator[tuple[str, str, Any, str]]:
@@ -83,14 +88,14 @@ def _flattened(design: Design, priors: Mapping[str, Any]) -> Iterator[tuple[str,
             yield "", str(key), value, str(key)
 
 
-def _report_unused(unused: list[str], valid: set[str], behaviour: str) -> None:
+def _report_unused(unused: list[str], valid: set[str], is_bambi_script: bool) -> None:
     message = f"Unused name(s) in `priors`: {unused}."
+    behaviour = bambi.config["UNUSED_PRIORS"] if is_bambi_script else "error"
+    hint = ' Set `bmb.config["UNUSED_PRIORS"]` to change this.' if is_bambi_script else ""
     if behaviour == "error":
-        raise ModelError(f"{message}{near_miss(unused[0], valid)} Valid names for this model: {sorted(valid)}.")
+        raise ModelError(f"{message}{near_miss(unused[0], valid)} Valid names for this model: {sorted(valid)}.{hint}")
     if behaviour == "warn":
-        warnings.warn(
-            f'{message} They will be ignored. Set `bmb.config["UNUSED_PRIORS"]` to change this.', stacklevel=5
-        )
+        warnings.warn(f"{message} They will be ignored.{hint}", stacklevel=8)
 
 
 def _as_prior(value: Any, name: str) -> Prior:
@@ -106,7 +111,7 @@ def _as_prior(value: Any, name: str) -> Prior:
 
 
 def _assign(slot: Slot, value: Any) -> None:
-    slot.is_default = False
+    slot.is_default, slot.centres_latent = False, True
     if slot.kind == "hsgp" and isinstance(value, Mapping):
         slot.prior = {key: from_stan(part) if isinstance(part, str) else part for key, part in value.items()}
     elif slot.kind == "hsgp" or (slot.kind == "scalar" and isinstance(value, numbers.Real)):
@@ -123,6 +128,8 @@ def _check(slot: Slot) -> None:
     if slot.kind == "hsgp":
         assert slot.term is not None and slot.linear is not None
         adapter.hsgp_term(slot.term.source, prior, slot.linear.prefix)
+    if slot.kind == "scalar" and isinstance(prior, Constant | numbers.Real):
+        _check_constant(slot)
     if not isinstance(prior, Prior):
         return
     if slot.kind in ("intercept", "slope") and has_hyperprior(prior):
@@ -135,7 +142,7 @@ def _check(slot: Slot) -> None:
         if prior.name != "LKJ" and not is_valid_constant:
             raise ModelError(f"The prior of {slot.name} must be lkj(eta) or a valid constant(r), not {prior}.")
         return
-    for part in (prior, *(value for value in prior.args.values() if isinstance(value, Prior))):
+    for part in parts_of(prior):
         if part.name == "LKJ":
             raise ModelError(f"lkj() is a prior for correlations, not for {slot.name!r}.")
         if part.name not in ("Constant", "PerLevel"):
@@ -143,10 +150,28 @@ def _check(slot: Slot) -> None:
                 adapter.distribution_of(part)
             except ValueError as error:
                 raise ModelError(f"The prior of {slot.name!r}: {error}.") from None
-    if (
-        slot.kind == "scalar"
-        and isinstance(prior, Constant)
-        and slot.parameter == "sigma"
-        and np.any(prior.args["value"] <= 0)
-    ):
-        raise ModelError(f"{slot.name} must be positive; it cannot be constant({prior.args['value']:g}).")
+        if not slot.is_default:
+            _check_arguments(part, slot.name)
+
+
+def _check_constant(slot: Slot) -> None:
+    """A family's parameter on the edge of its range, or tied thresholds, leave the data no likelihood."""
+    assert slot.variable is not None
+    value = slot.prior.args["value"] if isinstance(slot.prior, Constant) else slot.prior
+    coding, link = slot.variable.coding, slot.variable.coding.family.link.get(slot.parameter)
+    if link is not None and link.name == "log" and not value > 0:
+        raise ModelError(f"{slot.name} must be positive; it cannot be constant({value:g}).")
+    if slot.parameter == "threshold" and coding.shape == "cumulative" and len(coding.levels) > 2:  # type: ignore[arg-type]
+        raise ModelError(f"The entries of {slot.name} must increase, so they cannot all be constant({value:g}).")
+
+
+def _check_arguments(prior: Prior, name: str) -> None:
+    """What PyMC would report only when the model is built, or as a failure to start sampling."""
+    if prior.name not in SUPPORTS or prior.dist is not None:
+        return
+    known = {*inspect.signature(adapter.distribution_of(prior).dist).parameters, *_VARIABLE_OPTIONS}
+    for key, value in prior.args.items():
+        if key not in known:
+            raise ModelError(f"In the prior of {name!r}, {prior.name} has no argument {key!r}.{near_miss(key, known)}")
+        if isinstance(value, np.ndarray) and (np.isnan(value).any() or (key in _POSITIVE and (value <= 0).any())):
+            raise ModelError(f"In the prior of {name!r}, {key} cannot be {value}.")

@@ -80,7 +80,7 @@ def _call(text: str) -> tuple[str, list[float]]:
                     return name, values
     except (SyntaxError, ValueError, ArithmeticError, RecursionError):
         pass
-    raise ModelError(f"The prior {text!r} is not a Stan distribution with numbers as arguments, like 'normal(0, 1)'.")
+    raise ModelError(f"{text!r} is not a valid prior. Write a Stan distribution of numbers, like 'normal(0, 1)'.")
 
 
 def _number(node: ast.expr) -> float:

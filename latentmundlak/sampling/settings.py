@@ -12,7 +12,20 @@ METHODS = ("blackjax", "laplace", "numpyro", "nutpie", "pymc", "vi")
 
 # PyMC's names for NUTS settings, and nutpie's.
 _NUTPIE_NAMES = {"max_treedepth": "maxdepth"}
-_WITHOUT_EFFECT = ("compute_convergence_checks", "blas_cores", "progressbar_theme", "mp_ctx")
+_WITHOUT_EFFECT = ("blas_cores", "progressbar_theme", "mp_ctx", "jitter_max_retries")
+# Arguments of pm.sample, and NUTS settings, that only PyMC's own sampler honours.
+_PYMC_ARGUMENTS = {"step", "callback", "trace", "keep_warning_stat"}
+_PYMC_NUTS = {
+    "step_scale",
+    "early_max_treedepth",
+    "Emax",
+    "gamma",
+    "k",
+    "t0",
+    "adapt_step_size",
+    "scaling",
+    "potential",
+}
 
 
 @dataclass(frozen=True)
@@ -43,8 +56,16 @@ def settings_of(
         if value is not None and (not isinstance(value, numbers.Integral) or value < least):
             raise ModelError(f"{name}= must be a whole number, at least {least}, not {value!r}.")
     nuts |= {key: options.pop(key) for key in ("target_accept", "max_treedepth") if key in options}
-    progressbar = bool(options.pop("progressbar", True)) and not options.pop("quiet", False)
-    checks_convergence = options.get("compute_convergence_checks", True)
+    if "target_accept" in nuts and not (isinstance(nuts["target_accept"], float) and 0 < nuts["target_accept"] < 1):
+        raise ModelError(f"target_accept must lie between 0 and 1, not {nuts['target_accept']!r}.")
+    if not options.pop("return_inferencedata", True):
+        raise ModelError("fit() always returns a DataTree; leave out return_inferencedata=False.")
+    progressbar = not options.pop("quiet", False) and bool(options.pop("progressbar", True))
+    checks_convergence = options.pop("compute_convergence_checks", True)
+    options = {key: value for key, value in options.items() if value is not None and key != "progressbar"}
+    is_per_chain = isinstance(options.get("initvals"), list | tuple)
+    if method == "nutpie" and (options.keys() & _PYMC_ARGUMENTS or nuts.keys() & _PYMC_NUTS or is_per_chain):
+        method = "pymc"
     if method == "nutpie":
         nuts = {_NUTPIE_NAMES.get(key, key): value for key, value in nuts.items()}
         options = {key: value for key, value in options.items() if key not in _WITHOUT_EFFECT}
@@ -59,4 +80,9 @@ def seed_of(random_seed: Any) -> int:
     """One integer from any seed or generator that NumPy or PyMC accepts. None gives a fresh one."""
     if isinstance(random_seed, np.random.RandomState):
         return int(random_seed.randint(2**31))
-    return int(np.random.default_rng(random_seed).integers(2**62))
+    try:
+        return int(np.random.default_rng(random_seed).integers(2**62))
+    except (TypeError, ValueError):
+        raise ModelError(
+            f"random_seed= takes a whole number from 0 up, a list of them or a NumPy generator, not {random_seed!r}."
+        ) from None

@@ -8,7 +8,7 @@ import xarray as xr
 from arviz_base import from_dict
 
 from latentmundlak.graph.plan import Plan
-from latentmundlak.graph.pymc_model import ModelTranslator
+from latentmundlak.graph.pymc_model import ModelTranslator, entry_names
 from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.settings import Settings
 
@@ -17,20 +17,21 @@ def variational(model: pm.Model, settings: Settings) -> Any:
     return pm.fit(model=model, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, **settings.for_pymc)
 
 
-def sample(plan: Plan, settings: Settings, potentials: Any) -> RawDraws:
-    model, translate = plan.pymc(potentials, plan.density if plan.collapse else None)
+def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Settings) -> RawDraws:
     outputs = {name for name, output in plan.outputs.items() if any(n.op != "given" for n in output.nodes.values())}
     outcome = plan.table.design.outcome
-    skipped = {name for name in outputs if not plan.outputs[name].is_offset} | set(
-        map(plan.table.naming.of, outcome.predictors)
-    )
+    skipped = {name for name in outputs if not plan.outputs[name].is_offset}
+    skipped |= {plan.table.naming.of(name) for name in outcome.family_parameters if name in outcome.predictors}
     names = [variable.name for variable in (*model.free_RVs, *model.deterministics) if variable.name not in skipped]
     dims, coords = dict(model.named_vars_to_dims), dict(model.coords)
     if settings.method == "laplace":
         idata = _laplace(model, names, settings)
     else:
         model.named_vars_to_dims.clear()  # nutpie cannot read a comma in a dim's name
-        idata = _nuts(model, names, settings)
+        try:
+            idata = _nuts(model, names, settings)
+        finally:
+            model.named_vars_to_dims.update(dims)
     groups = {
         name: idata[name].to_dataset() for name in idata.children if name not in ("observed_data", "constant_data")
     }
@@ -39,7 +40,8 @@ def sample(plan: Plan, settings: Settings, potentials: Any) -> RawDraws:
         posterior = groups.pop(f"{prefix}posterior")
         variables = {
             name: xr.DataArray(
-                posterior[name].to_numpy(), dims=("chain", "draw", *dims[name]), coords={d: np.array(coords[d]) for d in dims[name]}
+                posterior[name].to_numpy(), dims=("chain", "draw", *dims[name]),
+                coords={dim: np.array(coords[dim]) for dim in dims[name] if coords[dim] is not None},
             ) if dims.get(name) else posterior[name].drop_vars(["chain", "draw"])
             for name in names
         }  # fmt: skip
@@ -54,9 +56,8 @@ def sample(plan: Plan, settings: Settings, potentials: Any) -> RawDraws:
 
 def _nuts(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTree:
     options = {"compute_convergence_checks": False, **settings.for_pymc}
-    options.pop("idata_kwargs", None)
     nuts = settings.nuts if "step" in options else {"target_accept": 0.9, **settings.nuts}
-    method = "pymc" if "step" in options else settings.method
+    method = "pymc" if "step" in options or model.discrete_value_vars else settings.method
     return pm.sample(  # type: ignore[return-value]
         draws=settings.draws, tune=1000 if settings.tune is None else settings.tune, chains=settings.chains,
         cores=settings.cores, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, model=model,
@@ -112,5 +113,6 @@ def _raw_draws(
         node.payload.name: offsets[record.name][(slice(None), *index)]
         for node, (record, index) in translate.offsets.items()
     }
-    variables = {name: array for name, array in variables.items() if not name.endswith("_entry")}
+    hidden = {name for parameter in plan.table.parameters for name in entry_names(parameter.name, parameter.prior)}
+    variables = {name: array for name, array in variables.items() if name not in hidden}
     return RawDraws(chains, vector, plan.density, normals, {}, variables, groups, dict(posterior.attrs))
