@@ -143,4 +143,6 @@ class Distribution:
         """As in Bambi, predictions ignore censoring and truncation, and respect constraints."""
         parameters, value = self.split(args)
         kind, arguments, _ = self.arguments(parameters, value)
+        if self.coding.shape != "scalar" and "n" in arguments:
+            arguments["n"] = arguments["n"].astype("int64")
         return arguments["dist"] if self.coding.wrapper in ("censored", "truncated") else kind.dist(**arguments)
