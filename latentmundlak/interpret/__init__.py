@@ -20,9 +20,9 @@ from latentmundlak.design.assemble import new_sample
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.graph.pymc_model import OBS_DIM
-from latentmundlak.model import Model
 from latentmundlak.interpret.grids import grid_columns, grid_source, group_level_measurements
 from latentmundlak.interpret.interventions import LatentTerm, latent_terms
+from latentmundlak.model import Model
 
 __all__ = ["Result", "comparisons", "plot_comparisons", "plot_predictions", "plot_slopes", "predictions", "slopes"]
 

@@ -1,0 +1,98 @@
+"""Saves and loads a recipe with its draws."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from latentmundlak.design.assemble import design_of
+from latentmundlak.design.names import environment
+from latentmundlak.design.records import Design
+from latentmundlak.errors import ModelError
+from latentmundlak.formula.description import describe
+from latentmundlak.recipe import Recipe, shadowed_specials
+from latentmundlak.results.tree import VERSION
+from latentmundlak.storage import archive, trust
+from latentmundlak.storage.fingerprint import fingerprint, own_values
+from latentmundlak.storage.recipes import RecipeDecoder, RecipeEncoder, functions_of, missing_error, reduced
+from latentmundlak.storage.trees import tree_from, tree_parts
+from latentmundlak.storage.values import Encoder, NotData
+
+
+def save(
+    file: str | os.PathLike[str],
+    recipe: Recipe,
+    design: Design,
+    idata: xr.DataTree,
+    digests: Mapping[str, str | None] | None = None,
+) -> None:
+    path = archive.path_of(file)
+    if not isinstance(idata, xr.DataTree):
+        raise ModelError(f"idata must be the DataTree that fit() returned, not a {type(idata).__name__}.")
+    if not (path.is_file() and path.stat().st_size == 0):  # as the tempfile module leaves it
+        archive.check_destination(path)
+    check_data(recipe, design)
+    encoder = RecipeEncoder()
+    manifest = {
+        "version": VERSION,
+        "fingerprint": digests or fingerprint(recipe, design, None),
+        "functions": encoder.encode(functions_of(design)),
+        "recipe": encoder.encode(reduced(recipe, design)),
+        "probes": encoder.encode(_probes(design)),
+        "fit": encoder.encode(tree_parts(idata)),
+        "needs": list(encoder.needs),
+    }
+    archive.write(path, manifest, encoder.arrays)
+
+
+def check_data(recipe: Recipe, design: Design) -> None:
+    for name, values in {"index": recipe.data.index, **{n: recipe.data[n] for n in design.columns()}}.items():
+        try:
+            Encoder().encode(values)
+        except NotData as error:
+            raise ModelError(
+                f"The data's {name!r} holds {error} objects, which cannot be saved. Make them text."
+            ) from None
+
+
+def load(file: str | os.PathLike[str], extra_namespace: Mapping[str, Any] | None) -> tuple[Recipe, xr.DataTree]:
+    if not isinstance(extra_namespace, Mapping | None):
+        raise ModelError("extra_namespace must be a dictionary or None.")
+    namespace = extra_namespace or {}
+    with archive.opened(archive.path_of(file)) as (manifest, arrays):
+        if missing := [name for name in manifest["needs"] if trust.supplied(name, namespace) is None]:
+            raise missing_error(missing)
+        decoder = RecipeDecoder(arrays, namespace)
+        functions, recipe, probes = (decoder.decode(manifest[key]) for key in ("functions", "recipe", "probes"))
+        recipe = replace(recipe, namespace=recipe.namespace | trust.namespace_of(functions))
+        trust.check_calls(recipe, functions)
+        if probes:
+            _check_probes(recipe, probes)
+        return recipe, tree_from(decoder.decode(manifest["fit"]))
+
+
+def _probes(design: Design) -> dict[str, np.ndarray]:
+    """Two weighted sums of each numeric result of the caller's functions. Unlike a digest, they survive rounding."""
+    probes = {}
+    for text, result in own_values(design).items():
+        if (values := np.asarray(result).ravel()).dtype.kind in "biuf":
+            weighted = np.where(np.isfinite(values), values, 0) * np.cos(np.arange(values.size))
+            probes[text] = np.array([weighted.sum(), np.abs(weighted).sum()])
+    return probes
+
+
+def _check_probes(recipe: Recipe, saved: Mapping[str, np.ndarray]) -> None:
+    """A different function under the same name would give wrong predictions without any sign."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # they were given when the model was first made
+        description = describe(recipe.formulas, shadowed_specials(recipe.namespace))
+        found = _probes(design_of(description, recipe.data, environment([recipe.namespace]), recipe.options))
+    for text, probe in saved.items():
+        if text in found and not np.allclose(found[text], probe, rtol=0, atol=1e-6 * probe[1]):
+            raise ModelError(
+                f"{text} gives other values than when the fit was saved. Pass the function it was fitted with."
+            )
