@@ -1,6 +1,8 @@
 """The library's exception and warnings, and the phrases that its messages share."""
 
 import difflib
+import os
+import warnings
 from collections.abc import Iterable
 from itertools import islice
 
@@ -11,6 +13,11 @@ class ModelError(ValueError):
 
 class ConvergenceWarning(UserWarning):
     """The sampler's diagnostics say that the draws should not be trusted yet."""
+
+
+def warn(message: str) -> None:
+    """A UserWarning that points at the caller's line, however deep in the library it arises."""
+    warnings.warn(message, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__),))
 
 
 def listing(items: Iterable[object], limit: int = 5) -> str:

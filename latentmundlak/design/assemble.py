@@ -1,7 +1,6 @@
 """From a description and a data frame to a design, and from a design to new data."""
 
 import graphlib
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,9 @@ from latentmundlak.design.frame import (
     as_levels,
     as_numbers,
     as_pandas,
+    check_exact_labels,
     check_labels,
+    check_new_labels,
     check_not_numbers,
     cleaned,
     relabelled,
@@ -32,9 +33,9 @@ from latentmundlak.design.records import Design, GroupTerm, Linear, Nonlinear, V
 from latentmundlak.design.responses import coding_of
 from latentmundlak.design.sample import Rows, Sample
 from latentmundlak.design.submodels import add_default_submodels
-from latentmundlak.errors import ModelError, near_miss
-from latentmundlak.formula.calls import column_names, parts, specials
-from latentmundlak.formula.description import Description, NonlinearSpec
+from latentmundlak.errors import ModelError, near_miss, warn
+from latentmundlak.formula.calls import Lazy, column_names, parts, specials
+from latentmundlak.formula.description import Description, NonlinearSpec, ResponseSpec
 from latentmundlak.formula.terms import LinearSpec, expressions_of
 from latentmundlak.formula.variables import VariableSpec, variables_of
 
@@ -69,7 +70,7 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
     design = Design(sample, variables, [], description.is_plain)
     checks.check_design(design)
     separate_names(design)
-    design.blocks = correlation_blocks(variables, description.rescor)
+    design.blocks = correlation_blocks(variables, description.rescor, sample)
     return design
 
 
@@ -77,14 +78,14 @@ def new_sample(design: Design, data: Any) -> Sample:
     """New rows, with labels in the types that the training data has."""
     training = design.sample
     frame = cleaned(as_pandas(data), design.columns())
-    labels = {name for group in design.groups() for name in group}
-    labels |= {n for v in design.variables.values() for s in v.spec.response.specials() for n in s.group or ()}
+    labels = _used_as_labels(variable.spec for variable in design.variables.values())
     for name in (name for name in design.columns() if name in frame.columns):
         known = training.frame[name]
         if name in labels or isinstance(known.dtype, pd.CategoricalDtype):
             frame[name] = relabelled(frame[name], as_levels(known).categories)
             if isinstance(known.dtype, pd.CategoricalDtype):
                 frame[name] = frame[name].astype("category")
+                check_new_labels(frame[name], known.cat.categories, name)
         elif isinstance(frame[name].dtype, pd.CategoricalDtype):
             frame[name] = as_numbers(frame[name], f"The column {name!r} of the new data", len(frame))
     return Sample(frame, training.env, training)
@@ -93,21 +94,8 @@ def new_sample(design: Design, data: Any) -> Sample:
 def _training_sample(specs: dict[str, VariableSpec], data: pd.DataFrame, env: Environment, options: Options) -> Sample:
     responses = [spec.response for spec in specs.values()]
     for response in responses:
-        for predictor in response.predictors():
-            parameters = response.parameters if isinstance(predictor, NonlinearSpec) else ()
-            for lazy in predictor.expressions():
-                check_names(lazy, data.columns, env, parameters)
-        for lazy in (response.expression, *response.additions.expressions(), *response.factor_expressions()):
-            check_names(lazy, data.columns, env)
-        if response.additions.index is not None:
-            check_names(LazyVariable(response.additions.index), data.columns, env)
-    used = [name for response in responses for name in response.names() if name in data.columns]
-    frame = cleaned(data, used, options.categorical)
-    declared = {*options.categorical, *(n for n in used if isinstance(data[n].dtype, pd.CategoricalDtype))}
-    for name in dict.fromkeys(used):
-        if name not in declared and name in _used_as_values(specs.values()):
-            check_not_numbers(frame[name], name)
-        check_labels(frame[name], name, name in declared)
+        _check_response_names(response, data, env)
+    frame = _checked_frame(list(specs.values()), data, options.categorical)
     factors = {str(f): f for r in responses for f in r.factor_expressions() if not isinstance(f, LazyVariable)}
     for factor in factors.values():
         if any(special.is_latent for special in specials(factor)):
@@ -120,14 +108,56 @@ def _training_sample(specs: dict[str, VariableSpec], data: pd.DataFrame, env: En
     return sample
 
 
+def _check_response_names(response: ResponseSpec, data: pd.DataFrame, env: Environment) -> None:
+    for predictor in response.predictors():
+        parameters = response.parameters if isinstance(predictor, NonlinearSpec) else ()
+        for lazy in predictor.expressions():
+            check_names(lazy, data, env, parameters)
+    index = [LazyVariable(response.additions.index)] if response.additions.index else []
+    for lazy in (response.expression, *response.additions.expressions(), *response.factor_expressions(), *index):
+        check_names(lazy, data, env)
+
+
+def _checked_frame(specs: list[VariableSpec], data: pd.DataFrame, categorical: tuple[str, ...]) -> pd.DataFrame:
+    used = list(dict.fromkeys(name for spec in specs for name in spec.response.names() if name in data.columns))
+    frame, values, labels = cleaned(data, used, categorical), _used_as_values(specs), _used_as_labels(specs)
+    for name in used:
+        column = frame[name]
+        if name in labels:
+            check_exact_labels(column, name)
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            if name in values and name not in categorical and not isinstance(data[name].dtype, pd.CategoricalDtype):
+                check_not_numbers(column, name)
+            check_labels(column, name, name in categorical)
+    return frame
+
+
+def _value_expressions(response: ResponseSpec) -> list[Lazy]:
+    return [response.expression, *response.additions.expressions(), *response.predictor_expressions()]
+
+
+def _boxed(lazy: Lazy) -> list[Lazy]:
+    """The columns that C() turns into categories."""
+    boxes = [part for part in parts(lazy) if isinstance(part, LazyCall) and part.callee in ("C", "S", "T")]
+    return [box.args[0] for box in boxes if box.args and isinstance(box.args[0], LazyVariable)]
+
+
 def _used_as_values(specs: Iterable[VariableSpec]) -> set[str]:
     """The columns that stand somewhere other than as a group or inside C()."""
     names = set()
+    for lazy in (lazy for spec in specs for lazy in _value_expressions(spec.response)):
+        names |= {part.name for part in parts(lazy) if isinstance(part, LazyVariable) and part not in _boxed(lazy)}
+    return names
+
+
+def _used_as_labels(specs: Iterable[VariableSpec]) -> set[str]:
+    """The columns that form groups or categories, whatever their type."""
+    names = set()
     for response in (spec.response for spec in specs):
-        for lazy in (response.expression, *response.additions.expressions(), *response.predictor_expressions()):
-            boxes = [part for part in parts(lazy) if isinstance(part, LazyCall) and part.callee in ("C", "S", "T")]
-            boxed = {name for box in boxes for name in column_names(box)}
-            names |= {part.name for part in parts(lazy) if isinstance(part, LazyVariable)} - boxed
+        found = [*response.factor_expressions(), *(b for lazy in response.all_expressions() for b in _boxed(lazy))]
+        names |= {lazy.name for lazy in found if isinstance(lazy, LazyVariable)}
+        names |= {name for special in response.specials() for name in (*(special.group or ()), special.idx) if name}
+        names |= {response.additions.index} if response.additions.index else set()
     return names
 
 
@@ -151,7 +181,7 @@ def _linear(spec: LinearSpec, rows: Rows, prefix: str, is_centred: bool, has_thr
     sources = list(spec.common)
     has_intercept = any(isinstance(source, formulae_terms.Intercept) for source in sources)
     if has_thresholds and has_intercept and not prefix:
-        warnings.warn("The intercept is omitted in ordinal families", stacklevel=5)
+        warn("The intercept is omitted in ordinal families")
     if has_thresholds and not has_intercept:
         sources.insert(0, formulae_terms.Intercept())  # the thresholds span it, which decides the contrasts
     terms = [term for term in evaluate_terms(sources, rows) if not (has_thresholds and term.kind == "intercept")]
@@ -185,9 +215,9 @@ def _check_parameters(variable: Variable, sample: Sample) -> None:
         is_used = any(name in needed for needed in needs.values())
         if is_used and name in sample.frame.columns:
             raise ModelError(
-                f"The non-linear parameter {name!r} has the name of a column. It would replace the column, whose values "
-                "would then never be used, and the model would not be identified. Rename the parameter. For the true "
-                f"group mean of a predictor, write '{response.name} ~ X + latent(X, gr=id) + (1|id)'."
+                f"The non-linear parameter {name!r} has the name of a column. It would replace the column, whose "
+                "values would then never be used, and the model would not be identified. Rename the parameter. For the "
+                f"true group mean of a predictor, write '{response.name} ~ X + latent(X, gr=id) + (1|id)'."
             )
         if name not in others and (not is_used or name == variable.parent):
             hint = near_miss(name, others) or ("" if needs else " For a non-linear parameter, pass nl=True.")

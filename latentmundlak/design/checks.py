@@ -1,6 +1,5 @@
 """Refuses models that the data cannot identify, or that the library cannot honour."""
 
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -11,7 +10,7 @@ from latentmundlak.design.names import error_at
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.submodels import dependants, specials_about, uses
-from latentmundlak.errors import ModelError, listing
+from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.formula.calls import Special, specials
 
 # The continuous families whose true values can be imputed, and the range that each lives on.
@@ -89,6 +88,7 @@ def _check_latent_mean(variable: Variable, special: Special, sample: Sample) -> 
         rows = np.flatnonzero(measured.observed)
         if not has_trials:
             _check_replicates(special, measured.primary[rows, None], rows, grouping)
+            _check_means_differ(special, measured.primary[rows], rows, grouping)
         means = grouping.means(measured.primary[rows], rows)
         if means.std() <= 1e-9 * measured.primary[rows].std():
             raise special.place.error(f"{special} is not identified: {variable.name} has the same mean in every group.")
@@ -107,14 +107,39 @@ def _check_replicates(special: Special, columns: np.ndarray, rows: np.ndarray | 
         )
 
 
+def _check_means_differ(special: Special, values: np.ndarray, rows: np.ndarray | None, grouping: Grouping) -> None:
+    if (np.ptp(grouping.means(values, rows), axis=0) <= 1e-9 * np.ptp(values, axis=0)).all():
+        raise special.place.error(
+            f"{special} is refused: {special.x} has the same mean in every group of {grouping.name}, as time has in "
+            f"a balanced panel. Use {special.x} as it is."
+        )
+
+
+def _check_unit_of_exposure(variable: Variable, design: Design) -> None:
+    """The rows of a class are not replicates of a value that the class has once."""
+    measured, sample = variable.measurements(design.sample), design.sample
+    if variable.spec.unit is not None or not variable.coding.is_gaussian:
+        return
+    rows = np.flatnonzero(measured.observed)
+    for key in (key for key in design.groups() if key not in variable.spec.mean_groups):
+        grouping = sample.grouping(key)
+        is_inner = any(grouping.parent_codes(sample.grouping(g)) is not None for g in variable.spec.mean_groups)
+        if is_inner and grouping.counts.max() > 1 and not grouping.varies(measured.primary[rows], rows).any():
+            raise ModelError(
+                f"{variable.name} has one value per {grouping.name}, so its rows are not separate measurements of its "
+                f"latent mean. Write me({variable.name}, 0, gr={grouping.name}) in place of {variable.name}."
+            )
+
+
 def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
     written = [special for variable in variables.values() for special in variable.spec.response.specials()]
     for special in written:
         if special.group is not None and sample.grouping(special.group).size == 1:
             raise special.place.error(f"{special} needs several groups, but {':'.join(special.group)} has only one.")
-        if special.kind == "within" and not special.latent:
+        if special.kind in ("within", "between") and not special.latent:
             assert special.group is not None
-            _check_replicates(special, sample.dummies(special.x), None, sample.grouping(special.group))
+            check = _check_replicates if special.kind == "within" else _check_means_differ
+            check(special, sample.dummies(special.x), None, sample.grouping(special.group))
     for variable in variables.values():
         own = variable.spec.response.specials()
         for special in own:
@@ -130,7 +155,7 @@ def _check_one_centring(observed: Special, others: list[Special]) -> None:
             group = ":".join(observed.group or ())
             raise observed.place.error(
                 f"{observed} beside {other} mixes observed and latent centring, which estimates neither effect. Write "
-                f"{observed.x} or within({observed.x}, gr={group}, latent=True) beside latent({observed.x}, gr={group})."
+                f"{observed.x} or within({observed.x}, gr={group}, latent=True) beside the latent mean."
             )
 
 
@@ -140,8 +165,8 @@ def _check_latent_lag(lag: Special, user: Variable, lagged: Variable, sample: Sa
         raise lag.place.error(f"{lag} is not identified: it needs groups with at least three occasions.")
     if lagged is not user and (lagged.spec.own_lag or not lagged.coding.is_gaussian):
         raise lag.place.error(
-            f"{lag} is not supported: the latent-centred lag of another variable needs that variable to be Gaussian and "
-            f"to have no autoregression of its own. lag({lagged.name}, ...) with dropna=True conditions on its past."
+            f"{lag} is not supported: the latent-centred lag of another variable needs that variable to be Gaussian "
+            f"and to have no autoregression of its own. lag({lagged.name}, ...) with dropna=True conditions on its past."
         )
 
 
@@ -167,14 +192,15 @@ def check_design(design: Design) -> None:
             variable.predictors[variable.parent], Linear
         ):
             raise ModelError(f"{variable.name} has a latent mean, so its formula must be linear.")
+        if variable.spec.mean_groups:
+            _check_unit_of_exposure(variable, design)
     _check_levels_differ(design)
 
 
 def _check_varies(term: Term, linear: Linear) -> None:
     if term.width == 0 or (term.kind == "categoric" and term.width == 1 and np.ptp(term.plug_in) == 0):
         raise ModelError(f"The term '{linear.prefix}{term.name}' has only 1 category!")
-    spread = np.ptp(term.plug_in, axis=0)
-    if (spread <= 1e-14 * np.abs(term.means)).all():
+    if (np.ptp(term.plug_in, axis=0) <= 1e-14 * np.abs(term.means)).all():
         raise ModelError(f"The term '{linear.prefix}{term.name}' is constant! Remove it from the formula.")
 
 
@@ -185,22 +211,28 @@ def _check_collinearity(variable: Variable, linear: Linear) -> None:
     is_free = independent_columns(np.hstack([term.plug_in for term in terms]), linear.intercept is not None)
     masks = np.split(is_free, np.cumsum([term.width for term in terms])[:-1])
     redundant = [term for term, mask in zip(terms, masks, strict=True) if not mask.all()]
-    for term in redundant:
-        special = term.special
-        if special is not None and special.kind == "latent":
-            partners = _partners(term, terms, linear)
-            # An observed mean that the user computed is collinear with the rough estimate only, but it is as wrong.
-            raise special.place.error(
-                f"{special} is not identified beside {listing(partners)}, which already account for the differences "
-                "between its groups. Replace group dummies by a group intercept (1|g), and remove observed group means."
-            )
+    for term in (term for term in redundant if term.factors):
+        _check_latent_identified(term, _partners(term, terms, linear), terms)
     redundant = [term for term in redundant if not term.factors]
     if redundant:
         names = [f"{linear.prefix}{term.name}" for term in redundant]
-        warnings.warn(
+        warn(
             f"The columns of {listing(names)} are collinear with {listing(_partners(redundant[0], terms, linear))}. "
-            "The data cannot tell their effects apart; the priors do.",
-            stacklevel=5,
+            "The data cannot tell their effects apart; the priors do."
+        )
+
+
+def _check_latent_identified(term: Term, partners: list[str], terms: list[Term]) -> None:
+    """A latent term whose rough estimate is collinear with others. A true value still differs from its measurement."""
+    has_dummies = any(other.name in partners and other.kind == "categoric" and not other.factors for other in terms)
+    is_grouped = any(s.group or s.idx for factor in term.factors for s in specials(factor.expression))
+    # An observed mean that the user computed is collinear with the rough estimate only, but it is as wrong.
+    if (term.special is not None and term.special.uses_latent_mean) or (has_dummies and is_grouped):
+        raise error_at(
+            term.expressions[0],
+            f"{term.name} is not identified beside {listing(partners)}, which already account for its variation. "
+            "Replace group dummies by a group intercept (1|g), remove observed group means, and use only two of x, "
+            "its latent mean and its deviation from that.",
         )
 
 
@@ -237,9 +269,10 @@ def _check_group_level(variable: Variable, linear: Linear, sample: Sample) -> No
 def _check_has_intercepts(variable: Variable, linear: Linear, sample: Sample) -> None:
     intercepts = [sample.grouping(effect.group) for effect in linear.effects if effect.term.kind == "intercept"]
     for grouping in map(sample.grouping, variable.spec.mean_groups):
-        if not any(other.size == grouping.size and other.parent_codes(grouping) is not None for other in intercepts):
+        if not any(map(grouping.is_same, intercepts)):
             raise ModelError(
-                f"latent({variable.name}, gr={grouping.name}) needs (1|{grouping.name}) in the formula of {variable.name}."
+                f"latent({variable.name}, gr={grouping.name}) needs (1|{grouping.name}) "
+                f"in the formula of {variable.name}."
             )
 
 
@@ -248,7 +281,7 @@ def _check_levels_differ(design: Design) -> None:
         groupings = [design.sample.grouping(group) for group in variable.spec.mean_groups]
         for index, first in enumerate(groupings):
             for second in groupings[:index]:
-                if first.size == second.size and first.parent_codes(second) is not None:
+                if first.is_same(second):
                     raise ModelError(
                         f"The latent means of {variable.name} by {first.name} and by {second.name} are not identified "
                         "together: both form the same groups. Keep one."

@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from formulae import terms as formulae_terms
+from formulae.terms.call_resolver import LazyCall, LazyVariable
 from formulae.utils import get_interaction_matrix
 
 from latentmundlak import adapter
 from latentmundlak.design.frame import as_levels
 from latentmundlak.design.names import error_at
 from latentmundlak.design.sample import Rows, Sample, blamed_on, codes_among
-from latentmundlak.errors import ModelError
-from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, has_latent, parts
+from latentmundlak.errors import ModelError, listing
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, has_latent, literal, parts
 from latentmundlak.formula.terms import FormulaeTerm, expression_of, expressions_of
 from latentmundlak.memory import require_memory
+
+MAX_BASIS = 2_000
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,15 @@ class Term:
     def names(self) -> list[str]:
         return [name for lazy in self.expressions for name in column_names(lazy)]
 
+    def plug_in_on(self, rows: Rows) -> np.ndarray:
+        """The columns on other rows than the training ones, with rough estimates for latent values."""
+        columns = self.observed(rows)
+        for factor in self.factors:
+            values = rows.labels_or_numbers(factor.expression)
+            coded = _as_matrix(values, rows.size) if factor.contrasts is None else factor.contrasts[values.codes]
+            columns = get_interaction_matrix(columns, coded)
+        return columns[:, np.argsort(self.layout, axis=None)] if self.factors else columns
+
     def keeping(self, columns: np.ndarray) -> Term:
         """The term with only the marked columns."""
         if columns.all():
@@ -106,14 +118,23 @@ class _CheckedModel(formulae_terms.Model):
 def evaluate_terms(sources: Iterable[FormulaeTerm], rows: Rows) -> list[Term]:
     """Common terms, with the contrasts that formulae picks for them together."""
     model = _CheckedModel(*sources)
-    model.eval(rows, rows.sample.env)
+    try:
+        model.eval(rows, rows.sample.env)
+    except ModelError:
+        raise
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"The terms {listing(term.name for term in model.terms)} cannot be coded together "
+            f"({type(error).__name__}: {error}). Write main effects before their interactions, and each term once."
+        ) from error
     return [_term(source, rows) for source in model.common_terms]
 
 
 def evaluate_effect(source: FormulaeTerm, rows: Rows, spans_intercept: bool) -> Term:
     """What multiplies a group effect."""
     _set_type(source, rows)
-    source.set_data(spans_intercept)
+    with blamed_on(next(iter(expressions_of(source)), None)):
+        source.set_data(spans_intercept)
     term = _term(source, rows)
     if not term.has_coefficient:
         raise error_at(term.expressions[0], f"{term.name} cannot vary by group.")
@@ -125,6 +146,8 @@ def _set_type(source: FormulaeTerm, rows: Rows) -> None:
     if not expressions:
         source.set_type(rows, rows.sample.env)
         return
+    for lazy in expressions:
+        _check_evaluable(lazy, rows)
     with blamed_on(expressions[0]):
         source.set_type(rows, rows.sample.env)
     width = 1
@@ -143,6 +166,15 @@ def _set_type(source: FormulaeTerm, rows: Rows) -> None:
             width *= len(levels.categories)
     # The columns, a centred copy and the sampler's copy.
     require_memory(24 * width * max(rows.size, width), f"The {width:,} columns of {source.name}", "Write it as (1|g).")
+
+
+def _check_evaluable(lazy: Lazy, rows: Rows) -> None:
+    if isinstance(lazy, LazyVariable) and rows.sample.column(lazy.name).dtype.kind in "mM":
+        raise error_at(lazy, f"{lazy} holds dates or durations. Convert it to a number of days, or write C({lazy}).")
+    for call in (part for part in parts(lazy) if isinstance(part, LazyCall) and part.callee in ("bs", "poly", "hsgp")):
+        sizes = [*call.args[1:2], *(call.kwargs.get(key) for key in ("df", "degree", "m"))]
+        if max((size for size in map(literal, sizes) if isinstance(size, int)), default=0) > MAX_BASIS:
+            raise error_at(call, f"{call} asks for more than {MAX_BASIS:,} basis functions, which is the limit.")
 
 
 def _as_matrix(values: Any, size: int) -> np.ndarray:

@@ -3,7 +3,9 @@
 import itertools
 from collections import defaultdict
 
+from latentmundlak.design.names import error_at
 from latentmundlak.design.records import Block, GroupTerm, Linear, Member, Variable
+from latentmundlak.design.sample import Sample
 from latentmundlak.design.submodels import dependants, uses
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey, Special
@@ -11,16 +13,43 @@ from latentmundlak.formula.calls import GroupKey, Special
 MAX_BLOCK = 20
 
 
-def correlation_blocks(variables: dict[str, Variable], rescor: bool) -> list[Block]:
+def correlation_blocks(variables: dict[str, Variable], rescor: bool, sample: Sample) -> list[Block]:
     blocks = _labelled_blocks(variables)
     if rescor:
         blocks.append(_residual_block(variables))
+    for block in blocks:
+        _check_identified(block, variables, sample)
     taken = {member.owner for block in blocks for member in block.members}
     blocks += _latent_blocks(variables, taken)
     for block in blocks:
         if len(block.members) > MAX_BLOCK:
             raise ModelError(f"{block.name} correlates {len(block.members)} effects; the limit is {MAX_BLOCK}.")
     return [block for block in blocks if len(block.members) > 1]
+
+
+def _check_identified(block: Block, variables: dict[str, Variable], sample: Sample) -> None:
+    """A regression and a correlation at one level can be told apart only through an instrument."""
+    owners, found = {member.owner for member in block.members}, []
+    for variable in variables.values():
+        linear = variable.predictors[variable.parent]
+        if isinstance(linear, Linear):
+            intercepts = {effect for effect in linear.effects if effect.term.kind == "intercept"}
+            found += [(variable, linear)] if owners & {variable, *intercepts} else []
+    for (user, users), (used, own) in itertools.permutations(found, 2):
+        means = [use for use in uses(user, used) if isinstance(use, Special) and use.kind == "latent"]
+        instruments = [term for term in own.slopes if term.name not in {other.name for other in users.slopes}]
+        if block.group is None:
+            regressors = [use for use in uses(user, used) if use not in means]
+        else:
+            regressors = [mean for mean in means if mean.group == block.group]
+            grouping, rows = sample.grouping(block.group), used.measurements(sample).rows.selected
+            instruments = [term for term in instruments if not grouping.varies(term.plug_in, rows).any()]
+        if regressors and not instruments:
+            raise error_at(
+                regressors[0],
+                f"{block.name} is not identified beside {regressors[0]}: the regression and the correlation describe "
+                f"the same dependence. Keep one, or give {used.name} a predictor there that {user.name} lacks.",
+            )
 
 
 def _members(variable: Variable, parameter: str, linear: Linear, effect: GroupTerm) -> list[Member]:
@@ -49,7 +78,7 @@ def _labelled_blocks(variables: dict[str, Variable]) -> list[Block]:
 
 
 def _in_causal_order(chosen: list[Variable], variables: dict[str, Variable]) -> list[Variable]:
-    """Each variable after those that its predictors use. The outcome comes late, so that it is scored given the others."""
+    """Each variable after those that its predictors use. The outcome comes late, to be scored given the others."""
     depth = {v: sum(v in dependants(other, variables) for other in variables.values()) for v in chosen}
     return sorted(chosen, key=lambda variable: (depth[variable], variable.spec.is_outcome))
 

@@ -8,11 +8,15 @@ from typing import Any
 import narwhals
 import numpy as np
 import pandas as pd
+import pyarrow
 from pandas.api import types
 
-from latentmundlak.errors import ModelError, listing, near_miss
+from latentmundlak.errors import ModelError, listing, near_miss, warn
 
-_MISSING_WORDS = frozenset({"", ".", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "missing"})
+_MISSING_WORDS = frozenset({"", ".", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "<na>"})
+# These spell a gap wherever they stand. "NA" and "none" may be labels, unless the other labels are numbers.
+_GAP_LABELS = frozenset({"", ".", "nan", "NaN", "<NA>", "N/A", "n/a", "#N/A", "NULL", "NaT"})
+MAX_NUMBER_LABELS = 12  # up to this many numbers held as text, such as doses, are plainly meant as labels
 
 
 def as_pandas(data: Any) -> pd.DataFrame:
@@ -44,19 +48,31 @@ def cleaned(data: pd.DataFrame, used: Iterable[str], categorical: Iterable[str] 
 
 
 def _plain(column: pd.Series, name: str) -> pd.Series:
+    if isinstance(column.dtype, pd.ArrowDtype) and hasattr(column.dtype.pyarrow_dtype, "ordered"):
+        column = pyarrow.array(column).to_pandas().set_axis(column.index)  # a dictionary, which may be ordered
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return column
+        is_mixed = column.cat.categories.inferred_type.startswith("mixed") and not column.cat.ordered
+        return _plain(column.astype(object), name).astype("category") if is_mixed else column
     if types.is_complex_dtype(column):
         raise ModelError(f"The column {name!r} holds complex numbers.")
     if types.is_numeric_dtype(column) or types.is_bool_dtype(column):
         if isinstance(column.dtype, pd.SparseDtype):
             column = column.sparse.to_dense()
+        if column.dtype in (np.float64, np.int64, np.bool_):
+            return column.copy()
         if column.hasnans or column.dtype.kind not in "iub":
             return pd.Series(column.to_numpy(dtype=float, na_value=np.nan), column.index)
         is_huge = column.dtype.kind == "u" and column.max() > np.iinfo(np.int64).max
         return column.astype(bool if column.dtype.kind == "b" else np.uint64 if is_huge else np.int64)
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "mM":
         return column
+    if isinstance(column.dtype, pd.StringDtype) or types.infer_dtype(column) == "string":
+        codes, labels = pd.factorize(column.astype("str"), sort=True)
+        return pd.Series(pd.Categorical.from_codes(codes, labels), column.index)
+    return _from_objects(column, name)
+
+
+def _from_objects(column: pd.Series, name: str) -> pd.Series:
     try:
         codes, values = pd.factorize(column)
     except TypeError:
@@ -82,11 +98,13 @@ def as_levels(values: Any) -> pd.Categorical:
     """Values as codes of the levels that occur: in their own order if they have one, otherwise sorted."""
     if not isinstance(getattr(values, "dtype", None), pd.CategoricalDtype):
         return pd.Categorical(values, ordered=True)
-    levels = pd.Categorical(values)
-    levels = levels.set_categories(
-        levels.categories[np.bincount(levels.codes + 1, minlength=len(levels.categories) + 1)[1:] > 0]
-    )
-    return levels if levels.ordered else levels.reorder_categories(levels.categories.sort_values(), ordered=True)
+    levels = values.array if isinstance(values, pd.Series) else pd.Categorical(values)
+    occurs = np.bincount(levels.codes.astype(np.intp) + 1, minlength=len(levels.categories) + 1)[1:] > 0
+    if not occurs.all():
+        levels = levels.set_categories(levels.categories[occurs])
+    if levels.ordered or levels.categories.is_monotonic_increasing:
+        return levels.as_ordered()
+    return levels.reorder_categories(levels.categories.sort_values(), ordered=True)
 
 
 def relabelled(column: pd.Series, known: pd.Index) -> pd.Series:
@@ -106,60 +124,95 @@ def relabelled(column: pd.Series, known: pd.Index) -> pd.Series:
     return pd.Series(np.array([*labels, np.nan], dtype=object)[levels.codes], column.index).infer_objects()
 
 
+def _text_labels(column: pd.Series) -> pd.Index | None:
+    is_text = isinstance(column.dtype, pd.CategoricalDtype) and types.is_string_dtype(column.cat.categories)
+    return as_levels(column).categories.astype(str) if is_text else None
+
+
+def _rows_with(column: pd.Series, labels: Iterable[Any]) -> str:
+    return listing(column.index[column.isin(labels)])
+
+
 def check_labels(column: pd.Series, name: str, is_declared: bool) -> None:
-    """Refuse labels that probably mean one thing. `is_declared` says that the user chose these very levels."""
-    if not isinstance(column.dtype, pd.CategoricalDtype) or not types.is_string_dtype(column.cat.categories):
+    """Refuse labels that probably mean one thing, or a gap. `is_declared` says that the user chose these levels."""
+    if (labels := _text_labels(column)) is None:
         return
-    labels = as_levels(column).categories.astype(str)
-    folded = labels.str.strip() if is_declared else labels.str.strip().str.casefold()
-    alike = labels[folded.duplicated(keep=False)]
+    stripped = labels.str.strip()
     # A code book of single letters uses both cases on purpose.
     is_alphabet = len(labels) > 26 and labels.str.len().max() == 1
-    if len(alike) and not is_alphabet:
-        first = labels[folded == folded[labels.get_loc(alike[0])]]
+    folded = stripped if is_declared or is_alphabet else stripped.str.lower()
+    if not folded.equals(labels) and (is_alike := folded.duplicated(keep=False)).any():
         raise ModelError(
-            f"The labels {listing(first)} of {name!r} differ only by case or surrounding spaces. If they mean one "
-            f"thing, tidy them with .str.strip().str.lower(). If case matters, pass categorical=[{name!r}]."
+            f"The labels {listing(labels[folded == folded[is_alike][0]])} of {name!r} differ only by case or "
+            "surrounding spaces. If they mean one thing, tidy them with .str.strip().str.lower(). "
+            f"If case matters, pass categorical=[{name!r}]."
         )
-    blank = labels[labels.str.strip() == ""]
-    if len(blank) and not is_declared:
+    is_word = folded.isin(_MISSING_WORDS)
+    is_gap = stripped.isin(_GAP_LABELS)
+    if is_word.any():
+        is_gap |= is_word & ((stripped != labels) | stripped[~is_word].str.fullmatch(r"[\d.]+").all() & ~is_word.all())
+    if is_gap.any() and not is_declared:
         raise ModelError(
-            f"{name!r} has blank labels in rows {listing(column.index[column.isin(blank)])}. Fill them in or set them "
-            f"to NaN. If blank is a level of its own, pass categorical=[{name!r}]."
+            f"{name!r} has the labels {listing(labels[is_gap])} in rows {_rows_with(column, labels[is_gap])}, which "
+            f"look like missing values. Fill them in or set them to NaN. "
+            f"If they are levels, pass categorical=[{name!r}]."
+        )
+
+
+def check_new_labels(column: pd.Series, known: pd.Index, name: str) -> None:
+    """Refuse a label that would make a new group out of a fitted one."""
+    if (labels := _text_labels(column)) is None or not types.is_string_dtype(known):
+        return
+    unseen = labels.difference(known)
+    if len(unseen) and (is_alike := unseen.str.strip().str.lower().isin(known.str.strip().str.lower())).any():
+        raise ModelError(
+            f"The labels {listing(unseen[is_alike])} of {name!r} in the new data differ from fitted ones only by case "
+            "or surrounding spaces. Spell them as in the training data, or give new groups distinct labels."
+        )
+
+
+def check_exact_labels(column: pd.Series, name: str) -> None:
+    """Long identifiers become floats when a column has a gap, and neighbours then merge."""
+    if column.dtype.kind == "f" and (is_long := np.isfinite(column) & (column.abs() >= 2**53)).any():
+        raise ModelError(
+            f"The labels of {name!r} in rows {listing(column.index[is_long])} have more digits than a float holds, so "
+            f"different groups may have merged. Read them as text, for example with read_csv(dtype={{{name!r}: str}})."
         )
 
 
 def check_not_numbers(column: pd.Series, name: str) -> None:
-    """Refuse a text column that is numbers with decimal commas or with words for missing values."""
-    if not isinstance(column.dtype, pd.CategoricalDtype) or not types.is_string_dtype(column.cat.categories):
+    """Refuse a text column that is numbers, perhaps with decimal commas or with words for missing values."""
+    if (labels := _text_labels(column)) is None:
         return
-    labels = column.cat.categories.astype(str)
     text = labels.str.strip().str.casefold()
     is_gap = text.isin(_MISSING_WORDS)
-    digits = text.str.replace("\N{MINUS SIGN}", "-").str.replace(r"[,.'%$€£\s\u00a0\u202f()]", "", regex=True)
-    is_number = np.asarray(pd.to_numeric(digits, errors="coerce").notna()) & ~is_gap
-    is_whole = np.asarray(text.str.fullmatch(r"\d+"))
-    mostly_numbers = is_number.sum() >= 2 and is_number.sum() >= 0.9 * (~is_gap).sum()
-    if mostly_numbers and not is_whole.all():
-        is_odd = np.asarray(pd.to_numeric(labels, errors="coerce").isna())
-        examples = labels[is_odd] if is_odd.any() else labels
-        raise ModelError(
-            f"The column {name!r} looks like numbers read as text, such as {listing(examples, 3)} in rows "
-            f"{listing(column.index[column.isin(examples[:3])], 3)}. Convert it, for example with read_csv's decimal=, "
-            f"thousands= or na_values=. If these are labels, pass categorical=[{name!r}]."
-        )
+    digits = text.str.replace("\N{MINUS SIGN}", "-").str.replace("[,.'\u2019%$€£\\s\u00a0\u202f()]", "", regex=True)
+    count = (np.asarray(pd.to_numeric(digits.str.removesuffix("-"), errors="coerce").notna()) & ~is_gap).sum()
+    if count < max(2, 0.9 * (~is_gap).sum()):
+        return
+    is_odd = np.asarray(pd.to_numeric(labels, errors="coerce").isna())
+    if not is_odd.any() and len(labels) <= min(MAX_NUMBER_LABELS, len(column) / 2):
+        return
+    examples = (labels[is_odd] if is_odd.any() else labels)[:3]
+    message = (
+        f"The column {name!r} looks like numbers read as text, such as {listing(examples)} in rows "
+        f"{_rows_with(column, examples)}. Convert it, for example with read_csv's decimal=, thousands= or na_values=. "
+        f"If these are labels, pass categorical=[{name!r}]."
+    )
+    if not labels.str.fullmatch(r"\d+").all():
+        raise ModelError(message)
+    warn(f"{message} They are taken as {len(labels)} labels.")  # Bambi scripts turn identifiers into text on purpose
 
 
 def as_numbers(values: Any, what: str, size: int) -> np.ndarray:
     """One float per row, from a column or a single number."""
-    if isinstance(getattr(values, "dtype", None), pd.CategoricalDtype) and types.is_numeric_dtype(
-        values.cat.categories
-    ):
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, pd.CategoricalDtype) and types.is_numeric_dtype(dtype.categories):
         values = values.astype(float)
     if isinstance(values, pd.Series) and not types.is_numeric_dtype(values):
         odd = values.dropna().unique()
         raise ModelError(f"{what} must be numeric, but holds {listing(odd, 3)}. Convert it with pandas.to_numeric.")
     try:
         return np.broadcast_to(np.asarray(values, dtype=float), size)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ModelError(f"{what} must be one number, or one number per row.") from None

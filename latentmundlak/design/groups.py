@@ -75,8 +75,14 @@ class Grouping:
         codes = self.codes if rows is None else self.codes[rows]
         example = np.zeros((self.size, *columns.shape[1:]))
         example[codes] = columns
-        rounding = 1e-6 * columns.std(axis=0) + 1e-14 * np.abs(columns).max(axis=0)
-        return np.asarray(np.abs(columns - example[codes]) > rounding)
+        low, high = columns.min(axis=0), columns.max(axis=0)
+        differences = example[codes]
+        differences -= columns
+        return np.asarray(np.abs(differences, out=differences) > 2e-6 * (high - low) + 1e-14 * np.maximum(-low, high))
+
+    def is_same(self, other: Grouping) -> bool:
+        """Whether both form the same groups, whatever their labels."""
+        return self is other or (self.size == other.size and self.parent_codes(other) is not None)
 
     def parent_codes(self, other: Grouping) -> np.ndarray | None:
         """Each level's level of `other`, if this grouping is nested in it."""

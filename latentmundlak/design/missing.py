@@ -1,6 +1,5 @@
 """Decides which rows a model uses: one mask for all its formulas."""
 
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +7,7 @@ from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.names import error_at
 from latentmundlak.design.sample import Sample
-from latentmundlak.errors import ModelError
+from latentmundlak.errors import ModelError, warn
 from latentmundlak.formula.calls import Lazy, Special, column_names, operands
 from latentmundlak.formula.variables import VariableSpec
 
@@ -18,42 +17,45 @@ type Need = tuple[Lazy, str, np.ndarray | bool]
 
 def complete_rows(sample: Sample, variables: dict[str, VariableSpec], dropna: bool) -> np.ndarray:
     """The rows that have every value that they need. Unless `dropna`, any other row is an error."""
-    frame, is_complete = sample.frame, np.ones(sample.size, dtype=bool)
+    is_complete = np.ones(sample.size, dtype=bool)
     for lazy, name, needed in (need for variable in variables.values() for need in _needs(sample, variable)):
-        if name not in frame.columns:
-            continue
-        if frame[name].dtype.kind == "f" and (is_infinite := np.isinf(frame[name].to_numpy()) & needed).any():
-            raise error_at(
-                lazy, f"{name!r} is infinite in rows {sample.row_labels(is_infinite)}. Correct or drop them."
-            )
-        is_missing = frame[name].isna().to_numpy() & needed
-        if is_missing.any() and not dropna:
-            is_imputed = name in variables and variables[name].allows_gaps
-            remedy = (
-                f"Its gaps are imputed only where it is written mi({name}); here it stands bare."
-                if is_imputed
-                else "Pass dropna=True to leave those rows out, or impute a predictor with mi() and a response with '| mi()'."
-            )
-            raise error_at(
-                lazy,
-                f"'data' contains {is_missing.sum()} incomplete rows: {name!r} is missing in rows "
-                f"{sample.row_labels(is_missing)}. {remedy}",
-            )
-        is_complete &= ~is_missing
+        if name in sample.frame.columns:
+            is_imputed = name in variables and variables[name].allows_gaps and variables[name].has_true_value
+            is_complete &= ~_missing_rows(sample, (lazy, name, needed), dropna, is_imputed)
     for lag in (s for v in variables.values() for s in v.response.specials() if s.kind == "lag" and not s.is_latent):
         is_first = (sample.previous(lag, lag.x)[1] != 1) & is_complete
         if is_first.any() and not dropna:
             raise lag.place.error(
-                f"{lag} has no value in {is_first.sum()} rows ({sample.row_labels(is_first)}): nothing was observed one "
-                "step earlier. lag(within(x, gr=g, latent=True), ...) keeps them; dropna=True leaves them out."
+                f"{lag} has no value in {is_first.sum()} rows ({sample.row_labels(is_first)}): nothing was observed "
+                "one step earlier. lag(within(x, gr=g, latent=True), ...) keeps them; dropna=True leaves them out."
             )
         is_complete &= ~is_first
     if not is_complete.any():
         raise ModelError("Every row lacks a value that the model needs, so dropna=True leaves nothing to fit.")
     if not is_complete.all():
         dropped = f"{(~is_complete).sum()} of {sample.size} rows"
-        warnings.warn(f"Dropped {dropped} with missing values: {sample.row_labels(~is_complete)}.", stacklevel=4)
+        warn(f"Dropped {dropped} with missing values: {sample.row_labels(~is_complete)}.")
     return is_complete
+
+
+def _missing_rows(sample: Sample, need: Need, dropna: bool, is_imputed: bool) -> np.ndarray:
+    lazy, name, needed = need
+    is_missing = sample.gaps(name) & needed
+    column = sample.column(name)
+    if column.dtype.kind == "f" and (is_infinite := np.isinf(column.to_numpy()) & needed).any():
+        raise error_at(lazy, f"{name!r} is infinite in rows {sample.row_labels(is_infinite)}. Correct or drop them.")
+    # Dropping the very rows that mi() is there to keep cannot be what was meant.
+    if is_missing.any() and (is_imputed or not dropna):
+        remedy = (
+            f"Its gaps are imputed only where it is written mi({name}); here it stands bare."
+            if is_imputed
+            else "Pass dropna=True to leave them out, or impute a predictor with mi() and a response with '| mi()'."
+        )
+        rows = sample.row_labels(is_missing)
+        raise error_at(
+            lazy, f"'data' contains {is_missing.sum()} incomplete rows: {name!r} is missing in rows {rows}. {remedy}"
+        )
+    return np.asarray(is_missing)
 
 
 def selected_rows(sample: Sample, variable: VariableSpec) -> np.ndarray | None:
@@ -77,7 +79,7 @@ def _needs(sample: Sample, variable: VariableSpec) -> Iterator[Need]:
     observed = active.copy()
     for name in column_names(response.expression):
         if variable.allows_gaps and name in sample.frame.columns:
-            observed &= sample.frame[name].notna().to_numpy()
+            observed &= ~sample.gaps(name)
     yield from _columns_in(response.expression, observed)
     if additions.measurement_se is not None:
         is_unmeasured = variable.allows_gaps and np.isposinf(sample.all_rows.numbers(additions.measurement_se))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from formulae.categorical import ENCODINGS
 from formulae.environment import Environment
 from formulae.terms.call_resolver import LazyCall, LazyVariable, get_function_from_module
@@ -50,13 +51,12 @@ def function_of(call: LazyCall, env: Environment) -> Any:
     return function
 
 
-def check_names(expression: Lazy, columns: Iterable[Any], env: Environment, parameters: Iterable[str] = ()) -> None:
+def check_names(expression: Lazy, data: pd.DataFrame, env: Environment, parameters: Iterable[str] = ()) -> None:
     """Refuse a name that refers to nothing. Only a call's arguments may be the caller's variables."""
-    known = {*columns, *parameters}
 
     def require(name: str, part: Lazy) -> None:
-        if name not in known:
-            hint = python_spelling(name) or near_miss(name, known)
+        if name not in data.columns and name not in parameters:
+            hint = python_spelling(name) or _hint(name, data) or near_miss(name, [*data.columns, *parameters])
             raise error_at(part, f"{name!r} is not a column of the data.{hint}")
 
     for part in parts(expression):
@@ -70,6 +70,16 @@ def check_names(expression: Lazy, columns: Iterable[Any], env: Environment, para
                     require(name, part)
             if isinstance(part.x, LazyVariable):
                 require(part.x.name, part.x)
+
+
+def _hint(name: str, data: pd.DataFrame) -> str:
+    if name in data.index.names:
+        return " It is in the index; pass data.reset_index()."
+    if name == "Intercept":
+        return " For an intercept without centring, pass center_predictors=False."
+    if len(data.columns) == 1:
+        return f" The only column is {str(data.columns[0])[:60]!r}; check read_csv's sep= and skiprows=."
+    return ""
 
 
 def error_at(lazy: Lazy, message: str) -> ModelError:

@@ -191,7 +191,9 @@ def _observed_rows(spec: VariableSpec, rows: Rows) -> np.ndarray | None:
     """Those of the rows in which the variable was measured. None stands for every row of the sample."""
     sample = rows.sample
     names = [name for name in column_names(spec.response.expression) if name in sample.frame.columns]
-    is_observed = rows.pick(sample.frame[names].notna().all(axis=1).to_numpy())
+    is_observed = np.ones(rows.size, dtype=bool)
+    for name in names:
+        is_observed &= ~rows.pick(sample.gaps(name))
     if spec.additions.measurement_se is not None:
         is_observed = is_observed & ~np.isposinf(rows.numbers(spec.additions.measurement_se))
     return rows.selected if is_observed.all() else rows.pick(np.arange(sample.size))[is_observed]
@@ -243,9 +245,10 @@ def _own_rows(spec: VariableSpec, sample: Sample) -> Rows:
         counts = np.isfinite(values) & (True if grouping.fitted is None else grouping.fitted[grouping.codes] < 0)
         varies = grouping.varies(values[counts], np.flatnonzero(counts)) if counts.any() else counts[:0]
         if varies.any():
+            groups = listing(grouping.labels[np.unique(grouping.codes[counts][varies])])
             raise error_at(
                 lazy,
-                f"{lazy} varies within the groups {listing(grouping.labels[np.unique(grouping.codes[counts][varies])])} "
+                f"{lazy} varies within the groups {groups} "
                 f"of {grouping.name}, but me(..., gr=) takes one measurement per group. Drop gr=, or use latent().",
             )
     return sample.rows(grouping.examples)
@@ -288,6 +291,8 @@ def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:
         if (is_odd := (values % 1 != 0).any(axis=1) | (values[:, 0] < 0) | (values[:, 0] > values[:, 1])).any():
             raise error_at(lazy, f"{spec.name} must be a count from 0 to its trials; see rows {rows.labels(is_odd)}.")
         return values
+    if isinstance(raw, Proportion) and coding.builtin is None:
+        return np.asarray(raw.eval(), dtype=float)  # a family of the user's own gets both columns
     if isinstance(raw, Proportion) or spec.additions.trials is not None:
         raise error_at(lazy, f"{spec.name} has trials, so it needs a family such as 'binomial'.")
     is_matrix = np.ndim(raw) == 2 and (raw.shape[1] > 1)

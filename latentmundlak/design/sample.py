@@ -15,6 +15,7 @@ from latentmundlak.design.groups import Grouping
 from latentmundlak.design.names import error_at
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, exact_text
+from latentmundlak.memory import require_memory
 
 
 class Sample:
@@ -61,6 +62,10 @@ class Sample:
 
         return self.cached(("column", name), prepared)
 
+    def gaps(self, name: str) -> np.ndarray:
+        """The rows in which a column is missing."""
+        return self.cached(("gaps", name), lambda: np.asarray(pd.isna(self.column(name).array)))
+
     def require(self, names: list[str], complete: bool = True) -> None:
         """Refuse new data that lacks one of these training columns, or has gaps in it."""
         for name in names if self.is_new else ():
@@ -68,8 +73,8 @@ class Sample:
                 continue
             if name not in self.frame.columns:
                 raise ModelError(f"The new data has no column {name!r}.{near_miss(name, self.frame.columns)}")
-            if complete and self.frame[name].hasnans:
-                rows = self.row_labels(self.frame[name].isna().to_numpy())
+            if complete and self.gaps(name).any():
+                rows = self.row_labels(self.gaps(name))
                 raise ModelError(
                     f"The new data lacks {name!r} in rows {rows}. Only mi() and me() values may be absent."
                 )
@@ -78,10 +83,12 @@ class Sample:
         def column(name: str) -> Any:
             if name not in self.factors:
                 self.require([name])
-                return self.frame[name]
+                return self.column(name)
             self.require(column_names(self.factors[name]))
-            values = self.all_rows.evaluate(self.factors[name])
-            return values if isinstance(values, pd.Series | np.ndarray) else values.data
+            values = self.all_rows.labels_or_numbers(factor := self.factors[name])
+            if np.ndim(values) != 1 or pd.isna(values).any():
+                raise error_at(factor, f"The grouping factor {factor} must give every row one label.")
+            return values
 
         training = self.training.grouping(key) if self.is_new else None
         return self.cached(("grouping", key), lambda: Grouping.of(":".join(key), [*map(column, key)], training))
@@ -118,6 +125,9 @@ class Sample:
         values, levels = self.all_rows.labels_or_numbers(lazy), self.levels_of(lazy)
         if levels is None:
             return np.asarray(values, dtype=float).reshape(self.size, -1)
+        if len(levels) < 2:
+            raise error_at(lazy, f"{lazy} has only 1 category.")
+        require_memory(24 * self.size * len(levels), f"The {len(levels):,} dummies of {lazy}", "Merge its levels.")
         return np.equal.outer(codes_among(values, levels, str(lazy)), np.arange(1, len(levels))).astype(float)
 
     def special(self, special: Special) -> Any:
@@ -141,10 +151,15 @@ class Sample:
 
     def previous(self, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
         """The latest earlier value of `x` in each row's group, and how many time steps ago. With none: 0 and inf."""
+        return self.cached(("previous", lag.group, lag.time, exact_text(x)), lambda: self._previous(lag, x))
+
+    def _previous(self, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
         assert lag.group is not None and lag.time is not None
         keys = [*lag.group, lag.time]
         self.require(keys)
         histories = [history for sample in dict.fromkeys([self.training, self]) if (history := sample._history(lag, x))]
+        if not histories:
+            raise error_at(lag, f"{x} is missing in every row that has a group and a time.")
         stacked = pd.concat([sample.frame[keys].astype(object) for sample in (self, *histories)], ignore_index=True)
         events = pd.DataFrame(
             {
@@ -176,8 +191,8 @@ class Sample:
             if repeats.any() and not self.is_new:
                 raise error_at(
                     lag,
-                    f"{lag} needs one row per group and time, but rows {listing(self.uncut.index[repeats])} repeat one, "
-                    f"first {listing(self.uncut.loc[repeats.to_numpy(), keys].iloc[0])}. Remove or average the repeats.",
+                    f"{lag} needs one row per group and time, but rows {listing(self.uncut.index[repeats])} repeat "
+                    f"one, first {listing(self.uncut[keys][repeats.to_numpy()].iloc[0])}. Remove or average them.",
                 )
             return Sample(known, self.env, self.training._history(lag, x) if self.is_new else None)
 
@@ -246,9 +261,10 @@ class Rows:
         values = self.evaluate(lazy)
         if hasattr(values, "contrast"):  # the result of C()
             return as_levels(pd.Categorical(values.data, values.levels, ordered=values.levels is not None))
-        if np.ndim(values) == 0 or len(values) != self.size:
+        if not 0 < np.ndim(values) < 3 or len(values) != self.size:
             raise error_at(lazy, f"{lazy} must have one value per row.")
-        return values if pd.api.types.is_numeric_dtype(values) else as_levels(values)
+        with blamed_on(lazy):
+            return values if pd.api.types.is_numeric_dtype(values) else as_levels(values)
 
 
 @contextmanager
@@ -257,7 +273,7 @@ def blamed_on(lazy: Lazy) -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):  # the values are checked afterwards
             yield
-    except (ModelError, MemoryError):
+    except ModelError:
         raise
     except Exception as error:
         raise error_at(lazy, f"{lazy} cannot be evaluated. {type(error).__name__}: {error}") from error

@@ -57,12 +57,11 @@ def _default_submodel(variable: Variable, variables: dict[str, Variable], sample
         if any(special.variable == variable.name and special.is_latent for special in other.spec.response.specials())
         and other is not variable
     ]
-    barred = dependants(variable, variables) + _peers(variable, variables)
+    barred = dependants(variable, variables) + _peers(variable, variables, sample)
     candidates = [term for user in users for term in _predictor_terms(user, sample) if not _is_made_from(term, barred)]
     candidates = list({term.name: term for term in candidates}.values())
     if spec.mean_groups:
-        others = [other.spec.mean_groups for other in variables.values() if other.spec.own_lag is None]
-        groups = list(dict.fromkeys([*spec.mean_groups, *(group for keys in others for group in keys)]))
+        groups = _exposure_groups(variable, variables, sample)
         terms = _exposure_terms(candidates, groups, sample) + _within_regressions(variable, variables, sample)
     elif spec.unit is not None:
         groups, grouping = [], sample.grouping(spec.unit)
@@ -76,22 +75,45 @@ def _default_submodel(variable: Variable, variables: dict[str, Variable], sample
     return Linear(variable.prefix, constant + terms, [GroupTerm(intercept(rows), group) for group in groups])
 
 
-def _peers(variable: Variable, variables: dict[str, Variable]) -> list[Variable]:
+def _exposure_groups(variable: Variable, variables: dict[str, Variable], sample: Sample) -> list[GroupKey]:
+    """Its own levels, and those of other exposures at which it can correlate with them."""
+    groups, spec = list(variable.spec.mean_groups), variable.spec
+    others = [key for other in variables.values() if other.spec.own_lag is None for key in other.spec.mean_groups]
+    for key in (key for key in others if key not in spec.mean_groups):
+        grouping, measured = sample.grouping(key), variable.measurements(sample)
+        if spec.unit is None:
+            rows = np.flatnonzero(measured.observed)
+            has_replicates = grouping.varies(measured.primary[rows], rows).any()
+        else:
+            has_replicates = _is_nested(spec.unit, key, sample) and not _is_nested(key, spec.unit, sample)
+        if has_replicates and not any(grouping.is_same(sample.grouping(group)) for group in groups):
+            groups.append(key)
+    return groups
+
+
+def _is_nested(inner: GroupKey, outer: GroupKey, sample: Sample) -> bool:
+    return inner == outer or sample.grouping(inner).parent_codes(sample.grouping(outer)) is not None
+
+
+def _peers(variable: Variable, variables: dict[str, Variable], sample: Sample) -> list[Variable]:
     """The latent variables that stay out of the sub-model: they are correlated with it, or will regress on it."""
-    found = []
-    for other in variables.values():
-        if other is variable or not other.spec.is_latent:
-            continue
-        is_coarser = _rank(other)[0] < _rank(variable)[0]
-        is_regressor = (
-            _rank(variable)[0] == _rank(other)[0] == 1 and other.predictors and not variable.coding.is_gaussian
-        )
-        is_independent = (
-            _rank(variable)[0] == _rank(other)[0] == 1 and not other.spec.is_correlated and other.predictors
-        )
-        if not (is_coarser or is_regressor or (is_independent and not other.spec.is_me)):
-            found.append(other)
-    return found
+    others = (other for other in variables.values() if other is not variable and other.spec.is_latent)
+    return [other for other in others if not _is_regressor(other, variable, sample)]
+
+
+def _is_regressor(other: Variable, variable: Variable, sample: Sample) -> bool:
+    own_level, other_level = _rank(variable)[0], _rank(other)[0]
+    if own_level != other_level:
+        return other_level < own_level
+    if own_level == 1:  # both on the rows, where only two Gaussian residuals can correlate
+        is_apart = not (other.spec.is_correlated or other.spec.is_me) or not variable.coding.is_gaussian
+        return is_apart and bool(other.predictors)
+    own, others = ([*filter(None, [spec.unit])] or list(spec.mean_groups) for spec in (variable.spec, other.spec))
+    if set(own) & set(others) or (variable.spec.mean_groups and other.spec.mean_groups):
+        return False
+    is_finer = any(_is_nested(key, group, sample) for key in others for group in own)
+    is_coarser = any(_is_nested(group, key, sample) for key in others for group in own)
+    return is_coarser or (not is_finer and bool(variable.spec.mean_groups))
 
 
 def _predictor_terms(user: Variable, sample: Sample) -> list[Term]:
@@ -172,9 +194,7 @@ def _on_rows(term: Term, rows: Rows) -> Term:
     """A copy of the term whose training columns cover these rows."""
     if len(term.plug_in) == rows.sample.size:
         return replace(term, plug_in=rows.pick(term.plug_in))
-    if term.factors:
-        return replace(_alone(term.expressions[0], rows.sample), plug_in=rows.numbers(term.expressions[0])[:, None])
-    return replace(term, plug_in=term.observed(rows))
+    return replace(term, plug_in=term.plug_in_on(rows))
 
 
 def _without_redundant(terms: list[Term]) -> list[Term]:

@@ -117,11 +117,22 @@ class LazyResolver(CallResolver):
             if is_operation(base, "STAR_STAR"):
                 exponent = expr.Binary(base.right, tree.operator, tree.right)
                 return expr.Binary(base.left, tree.operator, exponent).accept(self)
-        return super().visitBinaryExpr(tree)
+        lazy = super().visitBinaryExpr(tree)
+        if is_operation(tree, "STAR_STAR"):
+            lazy.op = _power
+        return lazy
 
     def visitCallExpr(self, tree: Syntax) -> Lazy:
         if not isinstance(tree.callee, expr.Variable) or tree.callee.level is not None:
             raise place_of(tree).error("Only a function's name can be called. Is a '+' or '*' missing?")
+        keywords = [argument for argument in tree.args if isinstance(argument, expr.Assign)]
+        seen = set()
+        for keyword in keywords:
+            if (key := name_of(keyword.name)) is None:
+                raise place_of(keyword).error("An argument's name takes no square brackets.")
+            if key in seen:
+                raise place_of(keyword).error(f"{name_of(tree.callee)}() is given {key}= twice.")
+            seen.add(key)
         kind = self._special_kind(tree)
         return self._special(kind, tree) if kind else _placed(super().visitCallExpr(tree), tree)
 
@@ -155,6 +166,12 @@ class LazyResolver(CallResolver):
         return value
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    """Python's integers would spend hours on 9**9**9; a float overflows at once."""
+    is_large = isinstance(base, int) and isinstance(exponent, int) and base.bit_length() * exponent > 128
+    return (float(base) if is_large else base) ** exponent
+
+
 def _placed(lazy: Lazy, tree: Syntax) -> Lazy:
     lazy.place = place_of(tree)
     return lazy
@@ -163,6 +180,8 @@ def _placed(lazy: Lazy, tree: Syntax) -> Lazy:
 def _check_nesting(special: Special) -> None:
     if not any(isinstance(part, LazyVariable) for part in parts(special.x)):
         raise special.place.error(f"The first argument of {special.kind}() must be a column, without quotes.")
+    if special.kind == "me" and special.se is not None and isinstance(literal(special.se), str):
+        raise special.place.error("The standard error of me() is a number, or a column's name without quotes.")
     if special.kind == "mi" and not isinstance(special.x, LazyVariable):
         raise special.place.error("mi() takes a column's name. Transform its result instead, as in log(mi(x)).")
     is_latent_centred = isinstance(special.x, Special) and special.x.kind == "within" and special.x.latent
@@ -210,6 +229,8 @@ def column_name(tree: Syntax, role: str) -> str:
 
 
 def group_key(tree: Syntax) -> GroupKey:
+    if is_operation(tree, "SLASH"):
+        raise tree.operator.place.error("gr= takes one grouping. For nested groups write two terms: gr=a and gr=a:b.")
     if is_operation(tree, "COLON"):
         return tuple(dict.fromkeys(group_key(tree.left) + group_key(tree.right)))
     if name_of(tree) is None:

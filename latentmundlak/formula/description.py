@@ -19,7 +19,7 @@ from latentmundlak.formula.calls import (
     truth_value,
 )
 from latentmundlak.formula.containers import Formulas, ResponseFormula
-from latentmundlak.formula.syntax import MAX_DEPTH, Syntax, is_operation, name_of, parse, place_of, summands
+from latentmundlak.formula.syntax import MAX_DEPTH, Syntax, is_operation, name_of, parse, place_of, summands, unwrapped
 from latentmundlak.formula.terms import FormulaeTerm, LinearSpec, TermResolver, expressions_of, linear_spec
 
 # The arguments of each addition term in `y | ...`, and how many are required.
@@ -140,10 +140,9 @@ def _response(formula: ResponseFormula, shadowed: frozenset[str]) -> ResponseSpe
     additions = Additions()
     if is_operation(left, "PIPE"):
         left, additions = left.left, _additions(left.right, shadowed)
-    while isinstance(left, expr.Grouping):
-        left = left.expression
+    left = unwrapped(left)
     is_single = isinstance(left, (expr.Variable, expr.QuotedName, expr.Call, expr.Literal))
-    term = TermResolver(left, shadowed).resolve() if is_single else None
+    term = TermResolver(left, shadowed, is_response=True).resolve() if is_single else None
     if not isinstance(term, formulae_terms.Term):
         raise place_of(left).error("The response is one column or call. Join several as bf(...) + bf(...).")
     for special in specials(expressions_of(term)[0]):

@@ -1,5 +1,6 @@
 """Formula text to formulae's syntax tree, with positions for messages and limits on size."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ _HINTS = {
     "|": "A group term needs parentheses, as in (1|g).",
     "&": "Write 'a & b' as a product inside I().",
     ")": "It closes no parenthesis.",
+    "!": "Write 'not a' as I(a == 0).",
+    **dict.fromkeys("=<>", "Put a comparison inside I(), as in I(x > 0)."),
 }
 
 
@@ -36,15 +39,20 @@ class Place:
     start: int
 
     def error(self, message: str) -> ModelError:
+        return ModelError(self.marked(message))
+
+    def marked(self, message: str) -> str:
         left = max(0, self.start - 60)
         line = "".join(" " if char.isspace() else char for char in self.text[left : self.start + 60])
-        return ModelError(f"{message}\n    {line}\n    {' ' * (self.start - left)}^")
+        return f"{message}\n    {line}\n    {' ' * (self.start - left)}^"
 
 
 class _Scanner(Scanner):
     """Adds positions, `||`, exponents in numbers and names that start with an underscore."""
 
     def add_token(self, kind: str, literal: Any = None) -> None:
+        if kind == "NUMBER" and literal > sys.float_info.max:
+            raise Place(self.code, self.start).error("This number is too large.")
         super().add_token(kind, literal)
         self.tokens[-1].place = Place(self.code, self.start)
 
@@ -52,6 +60,8 @@ class _Scanner(Scanner):
         char = self.peek()
         if char == "_":
             self.identifier()
+        elif char.isspace():  # text pasted from a document has no-break spaces
+            self.current += 1
         elif char == "|" == self.peek_next():
             self.current += 2
             self.add_token("PIPE")
@@ -60,10 +70,12 @@ class _Scanner(Scanner):
         else:
             try:
                 super().scan_token()
+            except ModelError:
+                raise
             except (ScanError, ValueError, IndexError):
                 message = "This quote is never closed." if char in "'\"" else _unexpected(char)
                 raise Place(self.code, self.start).error(message) from None
-            if self.tokens and self.tokens[-1].kind == "NUMBER" and not char.isspace():
+            if self.tokens and self.tokens[-1].kind == "NUMBER":
                 self._scan_exponent()
 
     def _scan_exponent(self) -> None:
@@ -104,11 +116,13 @@ def parse(text: str, add_intercept: bool = True) -> tuple[Syntax, Syntax]:
     except ParseError as error:
         if parser.at_end():
             raise Place(text, len(text)).error("The formula ends too early: a term or a bracket is missing.") from None
-        place = getattr(parser.peek(), "place", Place(text, len(text)))
-        raise place.error(f"Unexpected {parser.peek().lexeme!r} in the formula. {error}") from None
+        token = parser.peek()
+        hint = _HINTS.get(token.lexeme[0], error) if token.lexeme[0] in "%.!" else error
+        place = getattr(token, "place", Place(text, len(text)))
+        raise place.error(f"Unexpected {token.lexeme!r} in the formula. {hint}") from None
     if not parser.at_end():
         raise parser.peek().place.error(_unexpected(parser.peek().lexeme))
-    if not is_operation(tree, "TILDE"):
+    if not is_operation(tree := unwrapped(tree), "TILDE"):
         raise Place(text, 0).error("No outcome variable is set! Write the formula as 'outcome ~ predictors'.")
     for side in (tree.left, tree.right):
         _check_depth(side, text)
@@ -145,6 +159,13 @@ def _check_depth(side: Syntax, text: str) -> None:
 
 def is_operation(tree: Syntax, *kinds: str) -> bool:
     return isinstance(tree, expr.Binary) and tree.operator.kind in kinds
+
+
+def unwrapped(tree: Syntax) -> Syntax:
+    """The tree without its outer parentheses."""
+    while isinstance(tree, expr.Grouping):
+        tree = tree.expression
+    return tree
 
 
 def summands(tree: Syntax) -> list[tuple[str, Syntax]]:
