@@ -9,6 +9,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import bambi
@@ -71,7 +72,7 @@ class Model(adapter.BambiModel):
         self._prepare(recipe, caller_namespace(extra_namespace, self))
         if isinstance(formula, bambi.Formula):
             self._formula = formula
-        if dropped := len(frame) - len(self.data):
+        if dropped := len(frame) - self.design.sample.size:
             _log.info("Automatically removing %s/%s rows from the dataset.", dropped, len(frame))
 
     @classmethod
@@ -86,7 +87,7 @@ class Model(adapter.BambiModel):
         description = describe(recipe.formulas, shadowed_specials(namespace))
         self.recipe = replace(recipe, namespace=named_objects(description, namespace, recipe.data))
         self.design = design_of(description, recipe.data, environment([self.recipe.namespace]), recipe.options)
-        self.data, self.family = self.design.sample.frame, self.design.outcome.coding.family
+        self.family = self.design.outcome.coding.family
         self.dropna, self.center_predictors = recipe.options.dropna, recipe.options.center_predictors
         self.auto_scale, self.noncentered, self.potentials = (
             recipe.auto_scale,
@@ -129,6 +130,13 @@ class Model(adapter.BambiModel):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_recipe, (self.recipe,)
+
+    @cached_property
+    def data(self) -> pd.DataFrame:
+        """The rows that the model uses. As in Bambi, text columns are categorical."""
+        frame = self.design.sample.frame
+        texts = [name for name, column in frame.items() if pd.api.types.infer_dtype(column) == "string"]
+        return frame.astype(dict.fromkeys(texts, "category"))
 
     @property
     def formula(self) -> Any:
@@ -284,10 +292,11 @@ class Model(adapter.BambiModel):
 
     def _re_center_intercept(self, idata: xr.DataTree) -> xr.DataTree:
         """The draws as `backend.model` has them. Packages built on Bambi call this."""
-        if self.backend is None:
+        fit = self.read(idata)
+        if self.backend is None or (posterior := prior_draws.as_sampled(fit)).equals(fit.posterior):
             return idata
         result = idata.copy(deep=False)
-        result["posterior"] = prior_draws.as_sampled(self.read(idata))
+        result["posterior"] = posterior
         return result
 
     def summary(self, idata: xr.DataTree, **kwargs: Any) -> pd.DataFrame:
@@ -331,7 +340,8 @@ class Model(adapter.BambiModel):
         """
         if sample_new_groups is not None:
             warnings.warn(
-                "'sample_new_groups' is deprecated and has no effect: new groups are always drawn.",
+                "'sample_new_groups' is deprecated and will go in a future version: "
+                "new groups are handled automatically.",
                 FutureWarning,
                 stacklevel=2,
             )

@@ -5,7 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import xarray as xr
-from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from latentmundlak.backend import Backend
 from latentmundlak.graph.pymc_model import OBS_DIM, entry_names
@@ -64,7 +64,7 @@ def log_prior(model: pm.Model, fit: Fit) -> xr.Dataset:
             values[name] = sampled[parameter.name].isel({parameter.dims[0]: index})
     variables = [variable for variable in model.free_RVs if variable.name in values]
     inputs = {variable: variable.type() for variable in variables}
-    densities = pytensor.graph_replace([pm.logp(v, inputs[v]) for v in variables], inputs, strict=False)
+    densities = graph_replace([pm.logp(v, inputs[v]) for v in variables], inputs, strict=False)
     arrays = [values[v.name].transpose("chain", "draw", *dims.get(v.name, [...])) for v in variables]
     batches = {
         inputs[v]: pt.constant(array.to_numpy().astype(v.dtype)) for v, array in zip(variables, arrays, strict=True)

@@ -15,7 +15,7 @@ import latentmundlak as lm
 
 @pytest.fixture(autouse=True)
 def uncompiled():
-    with pytensor.config.change_flags(mode="FAST_COMPILE"), warnings.catch_warnings():
+    with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         yield
 

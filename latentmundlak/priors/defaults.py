@@ -66,7 +66,7 @@ def _scale_mean(design: Design, variable: Variable, slots: list[Slot]) -> dict[s
     def scaled(slot: Slot) -> adapter.ScaledTerm:
         assert slot.term is not None and slot.linear is not None
         columns = slot.term.plug_in
-        is_centred = not design.is_plain and slot.linear.is_centred and slot.linear.intercept is not None
+        is_centred = not design.is_plain and slot.linear.is_centred
         # Bambi widens the intercept's prior by each default slope's sd times its column's mean.
         if slot.kind == "slope" and (is_centred or not slot.is_default):
             columns = columns - slot.term.means

@@ -1,9 +1,12 @@
 """Fits through PyMC: for its other inference methods, and for priors and terms that only it can express."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
 from arviz_base import from_dict
 
@@ -27,11 +30,8 @@ def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Se
     if settings.method == "laplace":
         idata = _laplace(model, names, settings)
     else:
-        model.named_vars_to_dims.clear()  # nutpie cannot read a comma in a dim's name
-        try:
+        with _plain_dims(model, names) if settings.method == "nutpie" else nullcontext():
             idata = _nuts(model, names, settings)
-        finally:
-            model.named_vars_to_dims.update(dims)
     groups = {
         name: idata[name].to_dataset() for name in idata.children if name not in ("observed_data", "constant_data")
     }
@@ -52,6 +52,26 @@ def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Se
     result = raw("")
     result.warmup = warmup
     return result
+
+
+@contextmanager
+def _plain_dims(model: pm.Model, names: list[str]) -> Iterator[None]:
+    """nutpie cannot read a comma in a dim's name, and names any missing dim after its variable."""
+    original, lengths = dict(model.named_vars_to_dims), {}
+    try:
+        for index, name in enumerate(names):
+            dims = original.get(name)
+            shape = pt.stack([model.dim_lengths[dim] for dim in dims]) if dims and all(dims) else model[name].shape
+            own = {f"__axis_{index}_{axis}": int(size) for axis, size in enumerate(shape.eval(mode="FAST_COMPILE"))}
+            lengths |= own
+            model.add_coords({dim: range(size) for dim, size in own.items()})
+            model.named_vars_to_dims[name] = tuple(own)
+        yield
+    finally:
+        model.named_vars_to_dims.clear()
+        model.named_vars_to_dims.update(original)
+        for dim in lengths:
+            del model.coords[dim], model.dim_lengths[dim]
 
 
 def _nuts(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTree:
