@@ -26,6 +26,7 @@ from formulae.utils import row_khatri_rao_sparse
 
 from latentmundlak.errors import ModelError, near_miss
 
+families = bambi.families
 TRANSFORMATIONS: dict[str, Any] = transformations_namespace
 BUILTIN_LINKS = frozenset(LINKS)
 distribution_of = get_distribution_from_prior
@@ -185,7 +186,7 @@ def _hsgp_inputs(term: Any, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray
     distance = term.maximum_distance if term.scale_predictors else 1
     if term.by_levels is None:
         return (columns - term.mean) / distance, np.zeros(len(columns), dtype=int)
-    by = columns[:, -1].astype(int)
+    by: np.ndarray = columns[:, -1].astype(int)
     if (by < 0).any():
         raise ModelError(f"The new data has a level of by= that {term.name} was not fitted to.")
     return (columns[:, :-1] - term.mean[by]) / distance, by

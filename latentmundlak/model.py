@@ -15,6 +15,7 @@ from typing import Any
 import bambi
 import pandas as pd
 import xarray as xr
+from arviz_stats import residual_r2
 
 from latentmundlak import adapter, fitting, prior_draws, storage
 from latentmundlak.aliases import check_distinct, with_aliases
@@ -40,6 +41,7 @@ from latentmundlak.sampling import with_pymc
 from latentmundlak.sampling.settings import seed_of, settings_of
 
 _log = logging.getLogger("bambi")
+_MADE_FROM_RECIPE = {"recipe", "design", "data", "family", "table", "backend", "_plans", "_views"}
 
 
 class Model(adapter.BambiModel):
@@ -49,6 +51,8 @@ class Model(adapter.BambiModel):
     hold `latent()`, `between()`, `within()`, `me()`, `mi()` and `lag()`. `priors` is a dict by
     parameter name, whose values may be Stan text, or a list of `set_prior()`.
     """
+
+    _formula: Any
 
     def __init__(
         self,
@@ -94,7 +98,7 @@ class Model(adapter.BambiModel):
             recipe.naming.noncentered,
             recipe.potentials,
         )
-        self._formula: Any = None
+        self._formula = None
         self.backend: Backend | None = None
         self._check_options()
         self._lay_out(self.recipe)
@@ -129,7 +133,12 @@ class Model(adapter.BambiModel):
         self._views: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).from_recipe, (self.recipe,)
+        state = {name: value for name, value in vars(self).items() if name not in _MADE_FROM_RECIPE}
+        return type(self).from_recipe, (self.recipe,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.backend = Backend(self, self.plan, self.potentials) if self.built else None
 
     @cached_property
     def data(self) -> pd.DataFrame:
@@ -152,7 +161,7 @@ class Model(adapter.BambiModel):
 
     def views(self) -> tuple[dict[str, Any], Any]:
         self._views = self._views or views.views_of(self.table, self)
-        return self._views  # type: ignore[no-any-return]
+        return self._views
 
     def plan(self, collapse: bool) -> Plan:
         if collapse not in self._plans:
@@ -182,9 +191,19 @@ class Model(adapter.BambiModel):
 
     def build(self) -> None:
         """Build the general PyMC model, `backend.model`, with every latent value in it."""
-        backend = Backend(self, self.plan, self.potentials)
-        _ = backend.model
-        self.backend, self.built = backend, True
+        _ = self._new_backend().model
+
+    def _new_backend(self) -> Backend:
+        """Bambi scripts may assign to the model's attributes, or to a term's prior, before they build it."""
+        if self._views and (assigned := views.assigned_priors(self.table, self._views[0])):
+            self.set_priors(assigned)
+        if self.noncentered != self.recipe.naming.noncentered:
+            self._check_options()
+            naming = replace(self.recipe.naming, noncentered=self.noncentered)
+            self._lay_out(replace(self.recipe, naming=naming), self.table.slots)
+        self.recipe = replace(self.recipe, potentials=self.potentials)
+        self.backend, self.built = Backend(self, self.plan, self.potentials), True
+        return self.backend
 
     def fit(
         self,
@@ -223,10 +242,7 @@ class Model(adapter.BambiModel):
         settings = settings_of(
             inference_method, draws, tune, chains, cores, random_seed, not discard_tuned_samples, nuts, kwargs
         )
-        if not self.built:
-            self.backend, self.built = Backend(self, self.plan, self.potentials), True
-        backend = self.backend
-        assert backend is not None
+        backend = self.backend if self.built and self.backend else self._new_backend()
         coding = self.design.outcome.coding
         if coding.shape == "binary" and (self.design.is_plain or coding.numeric_levels is None):
             _log.info("Modeling the probability that %s==%s", self.design.outcome.name, coding.success)
@@ -289,6 +305,16 @@ class Model(adapter.BambiModel):
         result = idata if inplace else idata.copy(deep=False)
         result["log_prior"] = prior_draws.log_prior(self.backend.model, self.read(idata))
         return None if inplace else result
+
+    def r2_score(self, idata: xr.DataTree, summary: bool = True) -> Any:
+        """ArviZ's residual R², over the rows where the outcome was observed."""
+        outcome, naming = self.design.outcome, self.table.naming
+        if naming.of(outcome.parent) not in self.read(idata).posterior:
+            self.predict(idata)
+        observed = idata["observed_data"].to_dataset()
+        fitted = Prediction(self.read(idata), None, 0).run(draws_response=False)[0].sel({OBS_DIM: observed[OBS_DIM]})
+        tree = xr.DataTree.from_dict({"posterior": fitted, "observed_data": observed})
+        return residual_r2(tree, pred_mean=naming.of(outcome.parent), obs_name=naming.of(outcome.name), summary=summary)
 
     def _re_center_intercept(self, idata: xr.DataTree) -> xr.DataTree:
         """The draws as `backend.model` has them. Packages built on Bambi call this."""
@@ -396,6 +422,7 @@ def _current_spellings(
             "the method argument has been deprecated, please use inference_method", FutureWarning, stacklevel=3
         )
         method = kwargs.pop("method")
+    method = kwargs.pop("nuts_sampler", None) or method
     if "nuts_sampler_kwargs" in kwargs:
         warnings.warn(
             "'nuts_sampler_kwargs' is deprecated. Pass NUTS settings as nuts={...}.", FutureWarning, stacklevel=3

@@ -170,6 +170,24 @@ class TestWithoutSampling:
         expected = mu.var("row") / (mu.var("row") + (row(data["y"]) - mu).var("row"))
         np.testing.assert_allclose(np.sort(model.r2_score(idata, summary=False)), np.sort(expected, axis=None))
 
+    def test_r2_ignores_aliases_gaps_and_earlier_predictions(self):
+        data = make_data().assign(y=lambda frame: frame["y"].mask(frame.index < 3))
+        model = lm.Model("y | mi() ~ 0 + x", data, priors={"x": "constant(1)"})
+        model.set_alias({"y": "outcome", "mu": "mean"})
+        idata, seen = prior_fit(model), data[3:]
+        model.predict(idata, data=data[:2])
+        expected = seen["x"].var() / (seen["x"].var() + (seen["y"] - seen["x"]).var())
+        np.testing.assert_allclose(model.r2_score(idata, summary=False), expected)
+
+    def test_assignments_before_building_take_effect(self):
+        model = lm.Model(BASIC, make_data())
+        model.parameters["mu"].terms["x"].prior = Prior("Uniform", lower=7, upper=8)
+        model.parameters["sigma"].prior = 3
+        model.noncentered = False
+        draws = prior_fit(model).posterior
+        assert draws["x"].min() > 7 and draws["x"].max() < 8 and "sigma" not in draws
+        assert model.backend.model["1|g"] in model.backend.model.free_RVs
+
     def test_a_familys_own_methods_are_called(self):
         class Shifted(lm.Family):
             def posterior_predictive(self, model, posterior, random_seed, **kwargs):
@@ -206,6 +224,7 @@ class TestWithoutSampling:
         idata = prior_fit(model)
         other = duplicate(model)
         assert str(model).startswith(str(other))
+        assert "slope" in other.graph().source
         expected, found = (m.predict(idata, inplace=False).posterior["mu"] for m in (model, other))
         np.testing.assert_array_equal(found, expected)
 

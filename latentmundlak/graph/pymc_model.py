@@ -91,7 +91,8 @@ class ModelTranslator(Translator):
         self.model.add_coords({dim: self.table.coordinate(dim) for dim in self.table.dims()})
         in_bambi_order = sorted(self.table.parameters, key=lambda parameter: parameter.slot.kind != "scalar")
         self.variables = {parameter: self._declare(parameter) for parameter in in_bambi_order}
-        self.owners = np.repeat(np.arange(len(self.variables)), [p.positions.size for p in self.table.parameters])
+        sizes = [parameter.positions.size for parameter in self.table.parameters]
+        self.owners: np.ndarray = np.repeat(np.arange(len(sizes)), sizes)
 
     def _declare(self, parameter: Parameter) -> Tensor:
         if parameter.prior.name == "Constant" and not parameter.is_reported:

@@ -6,6 +6,7 @@ import copy
 import numbers
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
@@ -182,7 +183,7 @@ def assign_by_address(slots: dict[str, Slot], settings: list[PriorSetting]) -> N
 
 def _winner(slot: Slot, options: list[tuple[tuple[bool, ...], PriorSetting]]) -> Prior:
     options = sorted(options, key=lambda option: option[0], reverse=True)
-    for (rank, setting), (next_rank, other) in zip(options, options[1:], strict=False):
+    for (rank, setting), (next_rank, other) in pairwise(options):
         if rank == next_rank:
             raise ModelError(f"Two priors, {setting.prior!r} and {other.prior!r}, share the address {other.address()}.")
     settings = [setting for _, setting in options]

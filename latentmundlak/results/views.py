@@ -39,6 +39,19 @@ def views_of(table: ParameterTable, model: Any) -> tuple[dict[str, Any], Any]:
     return views, response
 
 
+def assigned_priors(table: ParameterTable, views: dict[str, Any]) -> dict[str, Any]:
+    """The priors that a script has put in place of the views' own, by parameter name."""
+    found = {}
+    for name, view in views.items():
+        formula = table.design.outcome.predictors.get(name)
+        if formula is None:
+            found[name] = view.prior
+        elif isinstance(formula, Linear):
+            found |= {formula.prefix + key: term.prior for key, term in view.terms.items() if hasattr(term, "prior")}
+    slots = {name: slot for name, slot in table.slots.items() if name in found and slot.prior is not None}
+    return {name: found[name] for name, slot in slots.items() if found[name] is not slot.prior}
+
+
 class _AsLevels(Rows):
     """Bambi takes a numeric response for a number, even in a family that has levels."""
 

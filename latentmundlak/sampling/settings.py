@@ -50,7 +50,8 @@ def settings_of(
     method, options, nuts = str(method).lower(), dict(options), dict(nuts or {})
     if method not in METHODS:
         raise ModelError(
-            f"'{method}' is not a supported inference method. Must be one of: {', '.join(METHODS)}.{near_miss(method, METHODS)}"
+            f"'{method}' is not a supported inference method. Must be one of: {', '.join(METHODS)}."
+            f"{near_miss(method, METHODS)}"
         )
     for name, value, least in (("draws", draws, 1), ("tune", tune, 0), ("chains", chains, 1), ("cores", cores, 1)):
         if value is not None and (not isinstance(value, numbers.Integral) or value < least):

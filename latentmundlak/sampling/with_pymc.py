@@ -57,7 +57,8 @@ def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Se
 @contextmanager
 def _plain_dims(model: pm.Model, names: list[str]) -> Iterator[None]:
     """nutpie cannot read a comma in a dim's name, and names any missing dim after its variable."""
-    original, lengths = dict(model.named_vars_to_dims), {}
+    original = dict(model.named_vars_to_dims)
+    lengths: dict[str, int] = {}
     try:
         for index, name in enumerate(names):
             dims = original.get(name)
@@ -78,7 +79,7 @@ def _nuts(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTree:
     options = {"compute_convergence_checks": False, **settings.for_pymc}
     nuts = settings.nuts if "step" in options else {"target_accept": 0.9, **settings.nuts}
     method = "pymc" if "step" in options or model.discrete_value_vars else settings.method
-    return pm.sample(  # type: ignore[return-value]
+    return pm.sample(
         draws=settings.draws, tune=1000 if settings.tune is None else settings.tune, chains=settings.chains,
         cores=settings.cores, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, model=model,
         discard_tuned_samples=not settings.keeps_warmup, var_names=names, nuts_sampler=method,
@@ -102,7 +103,7 @@ def _laplace(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTr
         evaluate(*(piece[i].reshape(np.shape(v)) for piece, v in zip(pieces, point.values(), strict=True)))
         for i in range(len(draws))
     ]
-    return from_dict({"posterior": {name: np.array([row[i] for row in values])[None] for i, name in enumerate(names)}})  # type: ignore[no-any-return]
+    return from_dict({"posterior": {name: np.array([row[i] for row in values])[None] for i, name in enumerate(names)}})
 
 
 def _raw_draws(
