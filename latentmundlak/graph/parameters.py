@@ -168,26 +168,37 @@ class ParameterTable:
         dim = self._dim(f"{name}_dim", list(range(len(layers))), name)
         return self._add(name, (dim,), prior, None, slot, is_reported=False)
 
+    def _anchor(self, linear: Linear) -> Parameter | None:
+        """The intercept, or the ordinal thresholds that take its place outside Bambi's own formulas."""
+        if linear.intercept is not None or self.design.is_plain:
+            return self.by_slot[f"{linear.prefix}Intercept"] if linear.intercept else None
+        variable = next(variable for variable, _, own in self.design.linear_predictors() if own is linear)
+        has_thresholds = variable.coding.is_ordinal and variable.predictors[variable.parent] is linear
+        return self.by_slot[f"{variable.prefix}threshold"] if has_thresholds else None
+
     def centring(self, linear: Linear) -> list[tuple[Parameter, np.ndarray]]:
         """The slopes whose columns are centred while sampling, each with its columns' means."""
-        if linear.intercept is None:
-            return [(self.by_slot[linear.prefix + t.name], t.means) for t in linear.slopes if t.stays_centred]
-        centres_latent = self.slots[f"{linear.prefix}Intercept"].centres_latent
+        anchor = self._anchor(linear) if linear.is_centred else None
         return [
             (self.by_slot[linear.prefix + term.name], term.means)
             for term in linear.slopes
-            if term.stays_centred or (linear.is_centred and (centres_latent or not _has_true_value(term)))
+            if self._stays_centred(linear, term) or (anchor and (anchor.slot.centres_latent or not _has_true_value(term)))
         ]
+
+    def _stays_centred(self, linear: Linear, term: Term) -> bool:
+        """The latent mean of an ordinal variable has no intercept to absorb a shift, so it is reported around zero."""
+        variable = self.slots[linear.prefix + term.name].variable
+        return term.stays_centred or bool(variable and variable.coding.is_ordinal and variable.spec.mean_groups)
 
     def intercept_shifts(self, vector: np.ndarray) -> list[tuple[Parameter, np.ndarray]]:
         """How far each sampled intercept lies above the reported one, which holds where the predictors are zero."""
         shifts = []
         for _, _, linear in self.design.linear_predictors():
-            slopes = [(p, m) for p, m in self.centring(linear) if p.slot.term and not p.slot.term.stays_centred]
-            if slopes:
-                intercept = self.by_slot[f"{linear.prefix}Intercept"]
-                positions = np.concatenate([p.positions.reshape(len(m), *intercept.shape) for p, m in slopes])
-                shifts.append((intercept, np.tensordot(np.concatenate([m for _, m in slopes]), vector[positions], 1)))
+            slopes = [(p, m) for p, m in self.centring(linear) if p.slot.term and not self._stays_centred(linear, p.slot.term)]
+            if slopes and (anchor := self._anchor(linear)):
+                shape, sign = (anchor.shape, 1) if linear.intercept else ((), -1)
+                positions = np.concatenate([p.positions.reshape(len(m), *shape) for p, m in slopes])
+                shifts.append((anchor, sign * np.tensordot(np.concatenate([m for _, m in slopes]), vector[positions], 1)))
         return shifts
 
     def reported(self, vector: np.ndarray) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:

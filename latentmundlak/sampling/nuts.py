@@ -1,14 +1,18 @@
 """Samples a compiled target with nutpie."""
 
+import logging
+import math
 import time
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import nutpie
 import pyarrow
 import xarray as xr
+from arviz_stats.base import array_stats
 from nutpie.compile_pymc import CompiledPyMCModel
+from threadpoolctl import ThreadpoolController
 
 from latentmundlak.errors import ModelError
 from latentmundlak.graph.plan import Plan
@@ -22,7 +26,13 @@ from latentmundlak.sampling.target import Target
 # Unless the user sets target_accept, a run with divergences is repeated at the next of these.
 TARGET_ACCEPTS = (0.85, 0.95, 0.99)
 # Warm-up draws when the start is already close to the posterior, and otherwise.
-SHORT_WARMUP, WARMUP = 300, 1000
+SHORT_WARMUP, WARMUP = 200, 1000
+# Unless the user sets tune, a run with fewer effective draws per draw than this is repeated, longer and thinned.
+LEAST_EFFICIENCY, MOST_THINNING = 0.125, 8
+# A run is repeated only if that takes fewer than this many gradients times rows, which is about a minute.
+MOST_REPEATED_WORK = 4e9
+
+_log = logging.getLogger("latentmundlak")
 
 # nutpie's statistics, under PyMC's names too where these differ.
 _STATISTICS = {
@@ -39,25 +49,35 @@ _STATISTICS = {
 }
 
 
+@dataclass(frozen=True)
+class _Run:
+    tune: int
+    target_accept: float
+    thinning: int = 1
+
+
 def sample(plan: Plan, settings: Settings) -> RawDraws:
-    target, sites = prepared_target(plan.table, plan.density, uses_sites=plan.collapse)
-    if target.size == 0:
-        raise ModelError("Every parameter is constant, so there is nothing to sample.")
-    is_standard = set(target.program.normals) <= target.density.standardised
-    tune = settings.tune if settings.tune is not None else SHORT_WARMUP if is_standard else WARMUP
-    size = 3 * 8 * settings.chains * (tune + settings.draws) * target.stored
-    require_memory(size, f"The draws of {target.size:,} unknowns", "Ask for fewer draws or chains.")
     started = time.perf_counter()
-    for accept in [settings.nuts["target_accept"]] if "target_accept" in settings.nuts else TARGET_ACCEPTS:
-        draws, statistics = _run(target, settings, tune, is_standard, {**settings.nuts, "target_accept": accept})
-        if not statistics["diverging"][:, tune:].any():
-            break
+    with _blas().limit(limits=1):  # the chains already use the cores
+        target, sites = prepared_target(plan.table, plan.density, uses_sites=plan.collapse)
+        if target.size == 0:
+            raise ModelError("Every parameter is constant, so there is nothing to sample.")
+        tune = settings.tune if settings.tune is not None else SHORT_WARMUP if target.is_standard else WARMUP
+        size = 3 * 8 * settings.chains * (tune + settings.draws) * target.stored
+        require_memory(size, f"The draws of {target.size:,} unknowns", "Ask for fewer draws or chains.")
+        run = _Run(tune, settings.nuts.get("target_accept", TARGET_ACCEPTS[0]))
+        draws, statistics = _run(target, settings, run)
+        while (better := _improved(run, target, settings, draws, statistics)) != run:
+            _log.info("Sampling again with %s.", better)
+            run = better
+            draws, statistics = _run(target, settings, run)
     attrs = {
         "inference_library": "nutpie",
         "inference_library_version": nutpie.__version__,
         "sampling_time": time.perf_counter() - started,
-        "tuning_steps": tune,
-        "target_accept": accept,
+        "tuning_steps": run.tune,
+        "target_accept": run.target_accept,
+        "thinning": run.thinning,
     }
 
     def part(draws_of_chain: slice) -> RawDraws:
@@ -67,17 +87,41 @@ def sample(plan: Plan, settings: Settings) -> RawDraws:
         groups = {"sample_stats": xr.Dataset(kept, coords, attrs)}
         return RawDraws(settings.chains, vector, target.density, normals, sites, groups=groups, attrs=attrs)
 
-    result = part(slice(tune, None))
-    result.warmup = part(slice(tune)) if settings.keeps_warmup else None
+    result = part(slice(run.tune, None))
+    result.warmup = part(slice(run.tune)) if settings.keeps_warmup else None
     return result
 
 
-def _run(
-    target: Target, settings: Settings, tune: int, is_standard: bool, options: Mapping[str, Any]
-) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _improved(
+    run: _Run, target: Target, settings: Settings, draws: list[np.ndarray], statistics: dict[str, np.ndarray]
+) -> _Run:
+    """The settings that should cure what went wrong in a run, within those that the user left open."""
+    better, is_divergent = run, statistics["diverging"][:, run.tune :].any()
+    if is_divergent and "target_accept" not in settings.nuts and run.target_accept < TARGET_ACCEPTS[-1]:
+        tune = run.tune if settings.tune is not None else WARMUP
+        better = replace(run, tune=tune, target_accept=min(a for a in TARGET_ACCEPTS if a > run.target_accept))
+    elif settings.tune is None and run.thinning == 1 and target.free and settings.draws >= 100:
+        parameters = np.stack([chain[run.tune :, target.positions].T for chain in draws], axis=1)
+        efficiency = np.nanmin(array_stats.ess(parameters), initial=np.inf) / parameters[0].size
+        if efficiency < LEAST_EFFICIENCY:
+            thinning = min(math.ceil(1.5 * LEAST_EFFICIENCY / efficiency), MOST_THINNING)
+            better = replace(run, tune=WARMUP, thinning=thinning)
+    rows = max(len(array) for array in target.compiled.arrays if array.ndim)
+    work = statistics["n_steps"].mean() * settings.chains * (better.tune + settings.draws * better.thinning) * rows
+    return better if work < MOST_REPEATED_WORK else run
+
+
+def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    """Each chain's stored draws and the sampler's statistics, warm-up included."""
+
     def start(seed: int) -> np.ndarray:
         generator = np.random.default_rng(seed)
-        normals = generator.standard_normal(target.normal_count) * (1 if is_standard else 0.1)
+        normals = generator.standard_normal(target.normal_count) * (1 if target.is_standard else 0.1)
         return np.concatenate([generator.uniform(-2, 2, target.free), normals])
 
     model = CompiledPyMCModel(
@@ -86,18 +130,23 @@ def _run(
         shape_info=(["draw_values"], [slice(target.stored)], [(target.stored,)]), logp_func=target, expand_func=None,
         _n_dim=target.size, _shapes={"draw_values": (target.stored,)}, _coords={},
     )  # fmt: skip
+    length = run.tune + settings.draws * run.thinning
     trace = nutpie.sample(
-        model, draws=settings.draws, tune=tune, chains=settings.chains, cores=settings.cores, seed=settings.seed,
-        progress_bar=settings.progressbar, return_raw_trace=True, **options,
+        model, draws=length - run.tune, tune=run.tune, chains=settings.chains, cores=settings.cores, seed=settings.seed,
+        progress_bar=settings.progressbar, return_raw_trace=True, **{**settings.nuts, "target_accept": run.target_accept},
     )  # fmt: skip
     chains, statistics = trace.get_arrow_trace()
-    if len(chains) < settings.chains or any(chain.num_rows < tune + settings.draws for chain in chains):
+    if len(chains) < settings.chains or any(chain.num_rows < length for chain in chains):
         raise KeyboardInterrupt  # nutpie swallows it and returns what it has
-    draws = [
-        pyarrow.array(chain.column("draw_values")).flatten().to_numpy().reshape(-1, target.stored) for chain in chains
-    ]
+    starts = np.r_[: run.tune, run.tune : length : run.thinning]
+    kept = slice(None) if run.thinning == 1 else starts
+    columns = (pyarrow.array(chain.column("draw_values")).flatten().to_numpy() for chain in chains)
     found = {name: np.array([chain.column(name).to_numpy() for chain in statistics]) for name in _STATISTICS}
-    return draws, found | {alias: found[name] for name, aliases in _STATISTICS.items() for alias in aliases}
+    # A divergence between two kept draws still counts.
+    diverging = np.logical_or.reduceat(found["diverging"], starts, axis=1)
+    found = {name: values[:, kept] for name, values in found.items()} | {"diverging": diverging}
+    found |= {alias: found[name] for name, aliases in _STATISTICS.items() for alias in aliases}
+    return [column.reshape(length, target.stored)[kept] for column in columns], found
 
 
 def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -18,7 +18,7 @@ from latentmundlak.sampling.target import Coordinates, Target
 MOST_DENSE = 600  # past this many parameters, only their scales are adapted
 _SITE_ROUNDS = 3
 _FEW_GROUPS = 12  # with fewer, a group sd has a long right tail, which only a logarithm tames
-_KNEE = 1.0
+_KNEE = 0.25  # as a share of the sd at the mode
 
 
 def prepared_target(table: ParameterTable, base: Density, uses_sites: bool) -> tuple[Target, dict[str, Site]]:
@@ -36,7 +36,7 @@ def prepared_target(table: ParameterTable, base: Density, uses_sites: bool) -> t
             guess, coordinates = target.parameters(np.zeros(target.free)), target.coordinates
     target = Target(density, layout, coordinates)
     _settle(target, rounds=6)
-    if set(target.program.normals) <= density.standardised:
+    if target.is_standard:
         _bend_scales(target, table)
     return target, sites
 
@@ -90,22 +90,22 @@ def _first_guess(table: ParameterTable, layout: PriorLayout) -> tuple[np.ndarray
 
 
 def _settle(target: Target, rounds: int) -> None:
-    """Move to the mode, with the normals at zero, and whiten by the curvature there."""
+    """Move to the mode of the parameters, and whiten by the curvature there."""
     if not target.free:
         return
     for _ in range(rounds):
         start = _valid_point(target)
-        offset = target(start)[0]
+        offset = target.marginal(start)[0]
 
         def loss(point: np.ndarray, offset: float = offset) -> tuple[float, np.ndarray]:
-            value, gradient = target(point)
+            value, gradient = target.marginal(point)
             return min(offset - value, 1e30), -gradient
 
         found = optimize.minimize(
             loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 60, "gtol": 1e-2, "ftol": 1e-9}
         )
         target.use(target.coordinates.moved(found.x if found.fun <= 0 else start))
-        if _whiten(target) and np.abs(target(np.zeros(target.free))[1]).max() < 0.1:
+        if _whiten(target) and np.abs(target.marginal(np.zeros(target.free))[1]).max() < 0.1:
             return
 
 
@@ -113,7 +113,7 @@ def _valid_point(target: Target) -> np.ndarray:
     generator = np.random.default_rng(0)
     for spread in (0, *np.geomspace(0.01, 10, 300)):
         point = spread * generator.standard_normal(target.free)
-        if np.isfinite(target(point)[0]):
+        if np.isfinite(target.marginal(point)[0]):
             return point
     raise ModelError(
         "The model gives the data zero probability at every starting point that was tried. Check that the response "
@@ -124,8 +124,8 @@ def _valid_point(target: Target) -> np.ndarray:
 def _whiten(target: Target) -> bool:
     """Returns whether the curvature was that of a mode, and moderate enough to have been measured well."""
     step, coordinates = 1e-3, target.coordinates
-    base = target(np.zeros(target.free))[1]
-    rows = ((base - target(step * np.eye(1, target.free, index)[0])[1]) / step for index in range(target.free))
+    base = target.marginal(np.zeros(target.free))[1]
+    rows = ((base - target.marginal(step * np.eye(1, target.free, index)[0])[1]) / step for index in range(target.free))
     if not coordinates.matrix.size:
         curvature = np.array([row[index] for index, row in enumerate(rows)])
         target.use(replace(coordinates, scale=coordinates.scale / np.sqrt(np.maximum(np.abs(curvature), 1e-2))))

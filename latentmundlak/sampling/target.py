@@ -40,7 +40,28 @@ class Target:
         self.size, self.stored = self.free + self.normal_count, len(layout.fixed) + (self.normal_count + 1) // 2
         self._point, self._gradient, self._result = np.zeros(self.size), np.zeros(self.size), np.zeros(1)
         self._addresses = [array.ctypes.data_as(_DOUBLES) for array in (self._point, self._gradient, self._result)]
+        self._probe = self._standard_probe()
         self.use(coordinates)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether the posterior of every sampled normal is close to a standard normal."""
+        return self.density.standardised.issuperset(self.program.normals)
+
+    def _standard_probe(self) -> np.ndarray:
+        """The outer node of the three-point Gauss-Hermite rule, with arbitrary signs, for the standardised normals."""
+        probe = np.zeros(self.program.size + 1)
+        for normal in self.density.standardised.intersection(self.program.normals):
+            probe[self.program.normals[normal]] = np.sqrt(3)
+        return probe[len(self.layout.fixed) : -1] * np.random.default_rng(0).choice([-1, 1], self.normal_count)
+
+    def marginal(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """Roughly the log density of the parameters alone, and its gradient: an average over the normals."""
+        value, gradient = self(point)
+        if not self._probe.any():
+            return value, gradient
+        (above, up), (below, down) = (self(np.concatenate([point, side * self._probe])) for side in (1, -1))
+        return (4 * value + above + below) / 6, (4 * gradient + (up + down)[: self.free]) / 6
 
     def use(self, coordinates: Coordinates) -> None:
         self.coordinates, layout, free = coordinates, self.layout, self.positions
