@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
+from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.records import Design
-from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names
+from latentmundlak.errors import ModelError
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, parts, specials
 
 
 def grid_columns(design: Design, draws_response: bool) -> list[str]:
@@ -41,16 +43,37 @@ def grid_source(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> pd.
     return frame
 
 
-def group_level_measurements(design: Design) -> dict[str, Special]:
-    """The columns that enter only as the measurement or its sd in `me(..., gr=)`, each with that term."""
-    found = {
-        name: special
-        for special in _specials(design)
-        if special.kind == "me" and special.group
-        for name in _names([special.x, special.se])
-    }
-    plain = {str(lazy) for lazy in design.outcome.expressions()}
-    return {name: special for name, special in found.items() if name not in plain}
+def binary_levels(design: Design, name: str) -> list[float] | None:
+    """The two numbers of a binary latent variable. Bambi would compare others, such as -1 and 1."""
+    variable = design.variables.get(name)
+    if variable is None or variable.coding.shape != "binary" or name not in design.sample.frame:
+        return None
+    column = design.sample.frame[name]
+    return sorted(column.dropna().unique().tolist()) if column.dtype.kind in "iuf" else None
+
+
+def check_varied(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> None:
+    """Refuse to vary a column that cannot move the prediction, as a flat line would read as "no effect"."""
+    expressions = design.outcome.expressions()
+    terms = [special for lazy in expressions for special in specials(lazy)]
+    for name in varied:
+        inside = [special for special in terms if _uses([special.x, special.se], name)]
+        lags = [s for s in inside if s.kind == "lag" and is_grid and s.time not in varied]
+        means = [s for s in inside if s.kind == "me" and s.group and all(varied.get(k) is None for k in s.group)]
+        if lags and _uses(lags, name) == _uses(expressions, name):
+            raise ModelError(
+                f"{lags[0]} reads an earlier row, so varying {name!r} at one time changes nothing. "
+                f"Add {lags[0].time!r} to conditional=."
+            )
+        if means and _uses(means, name) == _uses(expressions, name):
+            raise ModelError(
+                f"A fitted group keeps its true value, so varying {name!r} changes nothing. Vary {str(means[0])!r}."
+            )
+
+
+def _uses(expressions: Iterable[Lazy | None], name: str) -> int:
+    found = (part for lazy in expressions if lazy is not None for part in parts(lazy))
+    return sum(isinstance(part, LazyVariable) and part.name == name for part in found)
 
 
 def _fitted_labels(labels: pd.DataFrame, keys: list[list[str]], is_plain: bool) -> dict[str, Any]:

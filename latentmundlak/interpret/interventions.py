@@ -31,7 +31,7 @@ class LatentTerm:
         """The term's posterior mean in the fitted groups, or in evenly spaced ones if they are many."""
         builder = _builder(fit)
         unit = builder.units.group(self.group)
-        index = np.linspace(0, unit.size - 1, min(unit.size, _MOST_GROUPS)).round().astype(int)
+        index: np.ndarray = np.linspace(0, unit.size - 1, min(unit.size, _MOST_GROUPS)).round().astype(int)
         node = builder.latent_mean(self.variable, self.group, self.scale)
         return np.asarray(evaluate_in_blocks([node], unit, fit.vector, fit.given, index)[0].mean(axis=-1))
 
@@ -55,8 +55,8 @@ class LatentTerm:
             return np.asarray(centre + sd * value)
         low, high = choice_values(builder, self.variable) if coding.shape == "binary" else (0, 1)
         with np.errstate(all="ignore"):
-            linked = np.asarray(coding.family.link[self.variable.parent].link(np.float64(value - low) / (high - low)))
-        if np.isnan(linked):
+            linked = np.asarray(coding.family.link[self.variable.parent].link(np.array([value - low]) / (high - low)))
+        if np.isnan(linked).any():
             raise ModelError(
                 f"{self.name} cannot be {value:g}. Pass values that a mean of {self.variable.name} can take."
             )

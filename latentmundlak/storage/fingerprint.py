@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import types
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,15 +54,15 @@ def fingerprint(recipe: Recipe, design: Design, request: Request | None) -> dict
         "priors": [[layer for layer in recipe.priors if layer], recipe.auto_scale, recipe.potentials],
         "options": [recipe.options, responses],
     }
-    sampler = request and _digest([_sampler_settings(request), recipe.naming.noncentered, VERSION])
+    sampler = _digest([_sampler_settings(request), recipe.naming.noncentered, VERSION]) if request else None
     return {name: _digest(part) for name, part in parts.items()} | {"sampler settings": sampler}
 
 
-def own_values(design: Design) -> dict[str, Any]:
-    """What each call of one of the caller's functions gives on the training rows."""
+def own_values(design: Design, also: Container[str] = ()) -> dict[str, Any]:
+    """What each call of one of the caller's functions gives on the training rows. `also` names further calls."""
     functions, values = functions_of(design), {}
     for call in calls_of(design):
-        if trust.trusted_name(functions[call.callee].value) is None:
+        if trust.trusted_name(functions[call.callee].value) is None or exact_text(call) in also:
             with contextlib.suppress(ModelError):  # it may work on the rows of a subset() only
                 values[exact_text(call)] = design.sample.all_rows.evaluate(call)
     return values

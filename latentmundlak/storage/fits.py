@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -75,10 +75,10 @@ def load(file: str | os.PathLike[str], extra_namespace: Mapping[str, Any] | None
         return recipe, tree_from(decoder.decode(manifest["fit"]))
 
 
-def _probes(design: Design) -> dict[str, np.ndarray]:
+def _probes(design: Design, also: Container[str] = ()) -> dict[str, np.ndarray]:
     """Two weighted sums of each numeric result of the caller's functions. Unlike a digest, they survive rounding."""
     probes = {}
-    for text, result in own_values(design).items():
+    for text, result in own_values(design, also).items():
         if (values := np.asarray(result).ravel()).dtype.kind in "biuf":
             weighted = np.where(np.isfinite(values), values, 0) * np.cos(np.arange(values.size))
             probes[text] = np.array([weighted.sum(), np.abs(weighted).sum()])
@@ -90,7 +90,7 @@ def _check_probes(recipe: Recipe, saved: Mapping[str, np.ndarray]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # they were given when the model was first made
         description = describe(recipe.formulas, shadowed_specials(recipe.namespace))
-        found = _probes(design_of(description, recipe.data, environment([recipe.namespace]), recipe.options))
+        found = _probes(design_of(description, recipe.data, environment([recipe.namespace]), recipe.options), saved)
     for text, probe in saved.items():
         if text in found and not np.allclose(found[text], probe, rtol=0, atol=1e-6 * probe[1]):
             raise ModelError(

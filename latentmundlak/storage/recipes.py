@@ -81,8 +81,8 @@ class RecipeEncoder(Encoder):
         if kind is Link and value.name in adapter.BUILTIN_LINKS:
             return {"link": value.name}
         if isinstance(value, Family) and (kind is Family or adapter.builtin_name(value)):
-            state = [kind is not Family, value.name, value.likelihood, value.link, value.default_priors]
-            return {"family": self.encode(state)}
+            family = [kind is not Family, value.name, value.likelihood, value.link, value.default_priors]
+            return {"family": self.encode(family)}
         name = getattr(value, "__name__", None) or getattr(value, "name", None)
         return self._named(Named(name if isinstance(name, str) else kind.__name__, value))
 
@@ -142,7 +142,7 @@ class RecipeDecoder(Decoder):
 
 
 def _checked(owner: Any) -> Any:
-    if owner.dist is None and not trust.is_trusted_distribution(owner.name):
+    if not callable(owner.dist) and not trust.is_trusted_distribution(owner.name):
         raise ModelError(f"The file names {owner.name!r} as a distribution, but PyMC has no such distribution.")
     return owner
 

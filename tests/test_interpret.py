@@ -1,0 +1,272 @@
+"""Predictions, comparisons and slopes, against Bambi and against the fit's own coefficients."""
+
+import inspect
+import warnings
+
+import bambi
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from matplotlib.figure import Figure
+from scipy.special import expit
+
+import latentmundlak as lm
+from latentmundlak import interpret
+from latentmundlak.results import tree
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::FutureWarning"),
+    pytest.mark.filterwarnings("ignore::pandas.errors.Pandas4Warning:bambi"),
+    pytest.mark.filterwarnings("ignore::bambi.PlottingFutureWarning"),
+    pytest.mark.filterwarnings("ignore::latentmundlak.ConvergenceWarning"),
+]
+LATENT = "latent(X, gr=id)"
+QUICK = {"draws": 50, "tune": 200, "chains": 2, "random_seed": 1, "progressbar": False}
+
+
+def families(groups=30):
+    rng = np.random.default_rng(1)
+    ids = np.repeat(np.arange(groups), 4)
+    trait = rng.normal(size=groups)[ids]
+    data = pd.DataFrame({"id": ids**2, "X": trait + rng.normal(size=len(ids)), "Z": rng.normal(size=len(ids))})
+    data["Y"] = data.X + 3 * trait - 0.5 * data.Z + rng.normal(size=len(ids))
+    return data.assign(
+        Xbar=data.groupby("id").X.transform("mean"),
+        se=0.5,
+        B=(data.X > 0).astype(float),
+        flag=data.Z > 0,
+        kind=np.where(data.X > data.Z, "a", "b"),
+        t=np.tile(np.arange(4.0), groups),
+        n=rng.integers(5, 9, len(ids)).astype(float),
+        k=rng.integers(0, 5, len(ids)),
+    )
+
+
+def invented(formula, data=None, **kwargs):
+    """A model with arbitrary draws. Prediction is arithmetic on draws, so they need not be a posterior."""
+    model, rng = lm.Model(formula, families() if data is None else data, **kwargs), np.random.default_rng(2)
+    dims = {p.name: p.dims for p in model.table.parameters}
+    sizes = {p.name: p.shape for p in model.table.parameters}
+    for name, output in model.plan(True).outputs.items():
+        if output.unit is not None and not output.is_offset:
+            dims[name], sizes[name] = output.dims, (output.unit.size,)
+    for name in (name for block in model.design.blocks for name in block.pair_names()):
+        dims[name], sizes[name] = (), ()
+    draws = {name: (("chain", "draw", *dims[name]), rng.uniform(0.2, 0.9, (2, 20, *sizes[name]))) for name in dims}
+    coords = {dim: model.table.coordinate(dim) for dim in model.table.dims() if any(dim in d for d in dims.values())}
+    coords |= {"chain": [0, 1], "draw": np.arange(20)}
+    observed = xr.Dataset(coords={"__obs__": np.arange(len(model.data))})
+    return model, xr.DataTree.from_dict({"posterior": xr.Dataset(draws, coords), "observed_data": observed})
+
+
+def mean(idata, name):
+    return float(idata.posterior[name].mean())
+
+
+def slope(model, idata, wrt, **kwargs):
+    return interpret.slopes(model, idata, wrt, **kwargs).summary["estimate"].to_numpy()
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    model = lm.Model(f"Y ~ X + Z + {LATENT} + (1|id)", families())
+    return model, model.fit(**QUICK)
+
+
+@pytest.mark.parametrize("name", bambi.interpret.__all__)
+def test_signatures_are_bambis(name):
+    assert inspect.signature(getattr(interpret, name)) == inspect.signature(getattr(bambi.interpret, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("predictions", {}),
+        ("predictions", {"conditional": ["X", "kind"], "prob": [0.5, 0.9]}),
+        ("predictions", {"conditional": {"id": [0, 4]}, "use_hdi": False}),
+        ("comparisons", {"contrast": "kind", "conditional": "X", "comparison": "ratio"}),
+        ("comparisons", {"contrast": {"X": [0, 1, 2]}, "average_by": "kind"}),
+        ("slopes", {"wrt": "X", "conditional": "kind", "slope": "eyex"}),
+    ],
+)
+def test_plain_formulas_give_bambis_tables(name, arguments):
+    formula = "Y ~ X*kind + np.exp(Z) + (1|id)"
+    (model, idata), theirs = invented(formula), bambi.Model(formula, families())
+    theirs.build()
+    with warnings.catch_warnings(action="ignore"):
+        expected = getattr(bambi.interpret, name)(theirs, idata, **arguments).summary
+    found = getattr(interpret, name)(model, idata, **arguments).summary
+    pd.testing.assert_frame_equal(found, expected, check_like=True, check_dtype=False, check_categorical=False)
+
+
+@pytest.mark.parametrize("conditional", [None, "Z", {"id": [0, 1]}, {"id": [-1, -2]}])
+def test_the_slope_of_the_exposure_is_the_within_effect(fitted, conditional):
+    model, idata = fitted
+    np.testing.assert_allclose(slope(model, idata, "X", conditional=conditional), mean(idata, "X"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("label", [float, str, lambda i: pd.Timestamp("2020-01-01") + pd.Timedelta(days=i)])
+def test_a_group_at_its_default_is_a_fitted_one(label):
+    data = families()
+    model, idata = invented(f"Y ~ X + {LATENT} + (1|id)", data.assign(id=data.id.map(label)))
+    table, draws = interpret.predictions(model, idata, {"X": [-1.0, 2.0]}).summary, idata.posterior
+    level = draws["Intercept"] + draws[LATENT] * draws["X_latent|id"][..., 0] + draws["1|id"][..., 0]
+    np.testing.assert_allclose(table.estimate, float(level.mean()) + mean(idata, "X") * np.array([-1, 2]))
+
+
+def test_the_default_of_a_nested_group_is_a_combination_that_exists():
+    data = families().assign(a=np.repeat([0, 0, 1, 2, 3], 24), b=np.repeat([1, 2, 3, 3, 3], 24))
+    row = interpret.predictions(*invented("Y ~ X + (1|a:b)", data), {"X": [0.0]}).summary.iloc[0]
+    assert ((data.a == row.a) & (data.b == row.b)).any()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        LATENT,
+        "latent(X, gr=id, scale='sd')",
+        "latent(B, gr=id)",
+        "latent(B, gr=id, scale='response')",
+        "me(Xbar, se, gr=id)",
+    ],
+)
+def test_varying_a_latent_term_gives_its_coefficient(term):
+    model, idata = invented(f"Y ~ X + Z + {term} + (1|id)")
+    before = idata.copy(deep=True)
+    np.testing.assert_allclose(slope(model, idata, term, conditional="Z"), mean(idata, term), rtol=1e-6)
+    contrast = interpret.comparisons(model, idata, {term.replace(" ", ""): [0.25, 0.75]}, average_by="all")
+    np.testing.assert_allclose(contrast.summary.estimate, 0.5 * mean(idata, term))
+    assert idata.identical(before)
+
+
+def test_a_grid_over_a_latent_mean_keeps_its_order_and_interactions():
+    model, idata = invented(f"B ~ Z * {LATENT}", family="bernoulli")
+    table = interpret.predictions(model, idata, {"Z": [0.0, 1.0], LATENT: [-1.0, 0.0, 2.0]}).summary
+    b, z, m = idata.posterior, xr.DataArray(table.Z), xr.DataArray(table[LATENT])
+    expected = expit(b["Intercept"] + b["Z"] * z + (b[LATENT] + b[f"Z:{LATENT}"] * z) * m).mean(("chain", "draw"))
+    np.testing.assert_allclose(table.estimate, expected)
+
+
+def test_the_latent_slope_is_contextual_under_latent_centring_too():
+    within = "within(X, gr=id, latent=True)"
+    model, idata = invented(f"Y ~ {within} + {LATENT} + (1|id)")
+    expected = mean(idata, LATENT) - mean(idata, within)
+    np.testing.assert_allclose(slope(model, idata, LATENT, average_by="all"), expected, rtol=1e-6)
+
+
+def test_a_fit_too_large_to_store_its_latent_means(fitted, monkeypatch):
+    model, stored = fitted
+    monkeypatch.setattr(tree, "MOST_STORED", 10)
+    deferred = model.fit(**QUICK)
+    assert "X_latent|id" not in deferred.posterior
+    expected, found = (interpret.predictions(model, idata, LATENT).summary for idata in (stored, deferred))
+    pd.testing.assert_frame_equal(found, expected)
+
+
+@pytest.mark.parametrize("conditional", [None, {"id": [0, 1]}, {"id": [-1, -2]}])
+@pytest.mark.parametrize("term", ["me(Z, se)", "mi(gappy)"])
+def test_slopes_beside_noisy_rows_are_not_noise(term, conditional):
+    data = families().assign(gappy=lambda d: d.Z.mask(d.index % 5 == 0))
+    name = term[3:-1].split(",")[0]
+    formulas = lm.bf(f"Y ~ X + {term} + {LATENT} + (1|id)") + lm.set_mecor(False) + lm.bf("X ~ 1 + (1|id)")
+    model, idata = invented(formulas + lm.bf({"Z": "Z ~ 1", "gappy": "gappy | mi() ~ 1"}[name]), data)
+    np.testing.assert_allclose(slope(model, idata, "X", conditional=conditional), mean(idata, "X"), rtol=1e-6)
+
+
+def test_the_slope_of_a_noisy_measurement_is_attenuated():
+    model, idata = invented(lm.bf("Y ~ me(Z, se)") + lm.bf("Z ~ 1"))
+    variance = idata.posterior["Z_sigma"] ** 2
+    expected = (idata.posterior["me(Z, se)"] * variance / (variance + 0.25)).mean()
+    np.testing.assert_allclose(slope(model, idata, "Z", average_by="all"), float(expected), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "columns"),
+    [
+        ("Y ~ X + I(Z**2) + flag", "gaussian", {"Z", "flag"}),
+        (lm.bf("Y ~ a * exp(X)", "a ~ Z", nl=True), "gaussian", {"Z"}),
+        (lm.bf(f"Y ~ X + {LATENT}") + lm.bf("X ~ Z + (1|id)"), "gaussian", {"Z", "id"}),
+        ("Y | se(se) ~ X", "gaussian", {"se"}),
+        ("k | trials(n) ~ X", "binomial", {"n"}),
+        ("p(k, n) ~ X", "binomial", {"n"}),
+        ("Y ~ X + B + latent(B, gr=id)", "gaussian", {"B", "id"}),
+        ("Y ~ X + lag(within(Y, gr=id, latent=True), gr=id, time=t) + (1|id)", "gaussian", {"Y", "id", "t"}),
+    ],
+)
+def test_grids_hold_every_column_that_is_read(formula, family, columns):
+    model, idata = invented(formula, family=family)
+    table = interpret.predictions(model, idata, {"X": [0.0, 1.0]}, target=model.response_term.name).summary
+    assert set(table.columns[:-3]) == {"X", *columns}
+    assert np.isfinite(table.estimate).all()
+
+
+@pytest.mark.parametrize("values", [[0, 1], [0.0, 1.0], [False, True], ["no", "yes"]])
+def test_a_binary_exposure_is_compared_at_its_two_values(values):
+    data = families().assign(B=lambda d: np.array(values)[d.B.astype(int)])
+    model, idata = invented("Y ~ B + latent(B, gr=id) + (1|id)", data)
+    table = interpret.comparisons(model, idata, "B", average_by="all").summary
+    np.testing.assert_allclose(table.estimate, mean(idata, "B"))
+
+
+def test_an_aliased_mean_is_found():
+    model, idata = invented("Y ~ X")
+    model.set_alias({"mu": "level"})
+    np.testing.assert_allclose(slope(model, idata, "X", average_by="all"), mean(idata, "X"), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("conditional", "message"),
+    [
+        ("latent(X, gr=ID)", "Did you mean"),
+        ({LATENT: [0.0], "id": [-1]}, "fitted groups only"),
+        ({"latent(B, gr=id, scale='response')": [1.5]}, "cannot be 1.5"),
+    ],
+)
+def test_refusals(conditional, message):
+    model, idata = invented(f"Y ~ {LATENT} + latent(B, gr=id, scale='response')")
+    with pytest.raises(lm.ModelError, match=message):
+        interpret.predictions(model, idata, conditional)
+
+
+def test_a_lagged_column_is_varied_together_with_time():
+    term = "lag(within(Y, gr=id, latent=True), gr=id, time=t)"
+    model, idata = invented(f"Y ~ X + {term} + (1|id)")
+    with pytest.raises(lm.ModelError, match="Add 't' to conditional"):
+        interpret.predictions(model, idata, "Y")
+    later = slope(model, idata, "Y", conditional={"t": [1.0, 2.0]})[1]
+    np.testing.assert_allclose(later, mean(idata, term), rtol=1e-6)
+
+
+def test_varying_a_groups_measurement_points_to_the_term():
+    with pytest.raises(lm.ModelError, match=r"Vary 'me\(Xbar, se, gr=id\)'"):
+        interpret.predictions(*invented("Y ~ X + me(Xbar, se, gr=id)"), "Xbar")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("plot_predictions", {"conditional": LATENT}),
+        ("plot_comparisons", {"contrast": "X", "conditional": LATENT}),
+        ("plot_slopes", {"wrt": "Z", "conditional": LATENT}),
+    ],
+)
+def test_plots_span_the_fitted_latent_means(fitted, name, arguments):
+    model, idata = fitted
+    figure, means = Figure(), idata.posterior["X_latent|id"].mean(("chain", "draw"))
+    plot = getattr(interpret, name)(model, idata, **arguments)
+    with warnings.catch_warnings(action="ignore"):  # seaborn's use of pandas
+        plot.on(figure).plot()
+    assert figure.axes[0].get_xlabel() == LATENT
+    np.testing.assert_allclose(figure.axes[0].lines[0].get_xdata()[[0, -1]], [means.min(), means.max()])
+
+
+def test_names_and_labels_are_not_read_as_mathematics():
+    data = families().assign(**{"$_a_b$": lambda d: d.kind.map({"a": "$_1_2$", "b": "$_3_4$"})})
+    model, idata = invented("Y ~ `$_a_b$`", data)
+    figure, plot = Figure(), interpret.plot_predictions(model, idata, {"$_a_b$": ["$_3_4$"]})
+    with warnings.catch_warnings(action="ignore"):
+        plot.on(figure).plot()
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_xlabel() == r"\$_a_b\$"
+    assert r"\$_3_4\$" in [label.get_text() for label in figure.axes[0].get_xticklabels()]
