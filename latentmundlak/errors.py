@@ -6,6 +6,10 @@ import warnings
 from collections.abc import Iterable
 from itertools import islice
 
+import formulae
+
+_OWN_FOLDERS = (os.path.dirname(__file__), os.path.dirname(formulae.__file__))  # formulae calls our visitors
+
 
 class ModelError(ValueError):
     """A formula, data frame, prior or saved fit that the library refuses."""
@@ -17,7 +21,7 @@ class ConvergenceWarning(UserWarning):
 
 def warn(message: str) -> None:
     """A UserWarning that points at the caller's line, however deep in the library it arises."""
-    warnings.warn(message, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__),))
+    warnings.warn(message, stacklevel=2, skip_file_prefixes=_OWN_FOLDERS)
 
 
 def listing(items: Iterable[object], limit: int = 5) -> str:

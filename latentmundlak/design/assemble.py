@@ -112,6 +112,8 @@ def _check_response_names(response: ResponseSpec, data: pd.DataFrame, env: Envir
     for predictor in response.predictors():
         parameters = response.parameters if isinstance(predictor, NonlinearSpec) else ()
         for lazy in predictor.expressions():
+            for name in set(column_names(lazy)).intersection(response.parameters).difference(parameters, data.columns):
+                raise error_at(lazy, f"{name!r} is a parameter, which a linear formula cannot use. Pass nl=True.")
             check_names(lazy, data, env, parameters)
     index = [LazyVariable(response.additions.index)] if response.additions.index else []
     for lazy in (response.expression, *response.additions.expressions(), *response.factor_expressions(), *index):
@@ -197,6 +199,17 @@ def _linear(spec: LinearSpec, rows: Rows, prefix: str, is_centred: bool, has_thr
     return Linear(prefix, terms, effects, is_centred)
 
 
+def _shadowed_column(response: ResponseSpec, frame: pd.DataFrame) -> ModelError:
+    shadowed = [name for name in response.parameters if name in frame.columns]
+    name = min(shadowed, key=lambda name: not isinstance(response.parameters[name], NonlinearSpec))
+    group = next(iter(response.factor_expressions()), "id")
+    return ModelError(
+        f"The non-linear parameter {name!r} has the name of a column. It would replace the column, whose values would "
+        "then never be used, and the model would not be identified. Rename the parameter. For the true group mean of "
+        f"a predictor, write '{response.name} ~ {name} + latent({name}, gr={group}) + (1|{group})'."
+    )
+
+
 def _check_parameters(variable: Variable, sample: Sample) -> None:
     """Every parameter with a formula belongs to the family or is used by a non-linear formula."""
     response = variable.spec.response
@@ -214,11 +227,7 @@ def _check_parameters(variable: Variable, sample: Sample) -> None:
     for name in response.parameters:
         is_used = any(name in needed for needed in needs.values())
         if is_used and name in sample.frame.columns:
-            raise ModelError(
-                f"The non-linear parameter {name!r} has the name of a column. It would replace the column, whose "
-                "values would then never be used, and the model would not be identified. Rename the parameter. For the "
-                f"true group mean of a predictor, write '{response.name} ~ X + latent(X, gr=id) + (1|id)'."
-            )
+            raise _shadowed_column(response, sample.frame)
         if name not in others and (not is_used or name == variable.parent):
             hint = near_miss(name, others) or ("" if needs else " For a non-linear parameter, pass nl=True.")
             raise ModelError(f"'{name}' is not a parameter of the family. Available parameters: {others}.{hint}")

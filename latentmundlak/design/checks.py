@@ -144,14 +144,15 @@ def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
         own = variable.spec.response.specials()
         for special in own:
             if special.kind in ("between", "within") and not special.latent:
-                _check_one_centring(special, own)
+                _check_one_centring(special, own, sample)
             if special.kind == "lag" and special.is_latent:
                 _check_latent_lag(special, variable, variables[special.x.variable], sample)
 
 
-def _check_one_centring(observed: Special, others: list[Special]) -> None:
-    for other in others:
-        if other.uses_latent_mean and (other.variable, other.group) == (observed.variable, observed.group):
+def _check_one_centring(observed: Special, others: list[Special], sample: Sample) -> None:
+    for other in (other for other in others if other.uses_latent_mean and other.variable == observed.variable):
+        assert observed.group is not None and other.group is not None
+        if sample.grouping(observed.group).is_same(sample.grouping(other.group)):
             group = ":".join(observed.group or ())
             raise observed.place.error(
                 f"{observed} beside {other} mixes observed and latent centring, which estimates neither effect. Write "
@@ -172,6 +173,7 @@ def _check_latent_lag(lag: Special, user: Variable, lagged: Variable, sample: Sa
 
 def check_design(design: Design) -> None:
     sample = design.sample
+    _check_levels_differ(design)
     for variable in design.variables.values():
         for other in dependants(variable, design.variables)[1:]:
             if found := uses(variable, other):
@@ -194,7 +196,6 @@ def check_design(design: Design) -> None:
             raise ModelError(f"{variable.name} has a latent mean, so its formula must be linear.")
         if variable.spec.mean_groups:
             _check_unit_of_exposure(variable, design)
-    _check_levels_differ(design)
 
 
 def _check_varies(term: Term, linear: Linear) -> None:

@@ -16,7 +16,7 @@ from formulae.utils import get_interaction_matrix
 
 from latentmundlak import adapter
 from latentmundlak.design.frame import as_levels
-from latentmundlak.design.names import error_at
+from latentmundlak.design.names import check_no_r_vector, error_at
 from latentmundlak.design.sample import Rows, Sample, blamed_on, codes_among
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, has_latent, literal, parts
@@ -79,8 +79,8 @@ class Term:
         """The columns on other rows than the training ones, with rough estimates for latent values."""
         columns = self.observed(rows)
         for factor in self.factors:
-            values = rows.labels_or_numbers(factor.expression)
-            coded = _as_matrix(values, rows.size) if factor.contrasts is None else factor.contrasts[values.codes]
+            values = rows.evaluate(factor.expression)
+            coded = _as_matrix(values, rows.size) if factor.contrasts is None else factor.contrasts[values.cat.codes]
             columns = get_interaction_matrix(columns, coded)
         return columns[:, np.argsort(self.layout, axis=None)] if self.factors else columns
 
@@ -156,11 +156,12 @@ def _set_type(source: FormulaeTerm, rows: Rows) -> None:
         if component.kind == "proportion" or (component.kind == "offset" and len(expressions) > 1):
             raise error_at(lazy, f"{lazy} cannot be used in this term.")
         if component.kind == "numeric" and (np.ndim(values) not in (1, 2) or len(values) != rows.size):
-            raise error_at(lazy, f"{lazy} must have one value per row. R's c(1, 2) is a Python variable here.")
+            check_no_r_vector(lazy)
+            raise error_at(lazy, f"{lazy} must have one value per row.")
         if component.kind == "numeric" and not isinstance(values, np.ndarray):
             component._intermediate_data = np.asarray(values)
         if component.kind == "categoric":
-            levels = as_levels(values.data if hasattr(values, "contrast") else values)
+            levels = rows.labels_or_numbers(lazy)
             if levels.isna().any():
                 raise error_at(lazy, f"{lazy} is missing in rows {rows.labels(levels.isna())}.")
             width *= len(levels.categories)
@@ -170,7 +171,7 @@ def _set_type(source: FormulaeTerm, rows: Rows) -> None:
 
 def _check_evaluable(lazy: Lazy, rows: Rows) -> None:
     if isinstance(lazy, LazyVariable) and rows.sample.column(lazy.name).dtype.kind in "mM":
-        raise error_at(lazy, f"{lazy} holds dates or durations. Convert it to a number of days, or write C({lazy}).")
+        rows.labels_or_numbers(lazy)  # refuses dates more helpfully than formulae
     for call in (part for part in parts(lazy) if isinstance(part, LazyCall) and part.callee in ("bs", "poly", "hsgp")):
         sizes = [*call.args[1:2], *(call.kwargs.get(key) for key in ("df", "degree", "m"))]
         if max((size for size in map(literal, sizes) if isinstance(size, int)), default=0) > MAX_BASIS:
@@ -188,6 +189,8 @@ def _term(source: FormulaeTerm, training: Rows) -> Term:
     latent = [component for component in components if has_latent(expression_of(component))]
     known = [component for component in components if all(component is not other for other in latent)]
     kind = "hsgp" if adapter.is_hsgp(source) else source.kind
+    if kind == "hsgp" and latent:
+        raise error_at(expressions[0], f"{source.name} is not supported: a Gaussian process needs observed inputs.")
     _check_finite(plug_in, expressions, source.name, training)
 
     def observed(rows: Rows) -> np.ndarray:

@@ -48,8 +48,8 @@ def cleaned(data: pd.DataFrame, used: Iterable[str], categorical: Iterable[str] 
 
 
 def _plain(column: pd.Series, name: str) -> pd.Series:
-    if isinstance(column.dtype, pd.ArrowDtype) and hasattr(column.dtype.pyarrow_dtype, "ordered"):
-        column = pyarrow.array(column).to_pandas().set_axis(column.index)  # a dictionary, which may be ordered
+    if isinstance(column.dtype, pd.ArrowDtype) and not types.is_numeric_dtype(column):
+        column = pyarrow.array(column).to_pandas().set_axis(column.index)  # keeps the order of a dictionary
     if isinstance(column.dtype, pd.CategoricalDtype):
         is_mixed = column.cat.categories.inferred_type.startswith("mixed") and not column.cat.ordered
         return _plain(column.astype(object), name).astype("category") if is_mixed else column
@@ -64,7 +64,7 @@ def _plain(column: pd.Series, name: str) -> pd.Series:
             return pd.Series(column.to_numpy(dtype=float, na_value=np.nan), column.index)
         is_huge = column.dtype.kind == "u" and column.max() > np.iinfo(np.int64).max
         return column.astype(bool if column.dtype.kind == "b" else np.uint64 if is_huge else np.int64)
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "mM":
+    if column.dtype.kind in "mM":
         return column
     if isinstance(column.dtype, pd.StringDtype) or types.infer_dtype(column) == "string":
         codes, labels = pd.factorize(column.astype("str"), sort=True)
@@ -91,6 +91,8 @@ def _from_objects(column: pd.Series, name: str) -> pd.Series:
 
 def label_text(value: Any) -> str:
     """One spelling for a label, whether it is held as 1, 1.0 or "1"."""
+    if isinstance(value, pd.Timestamp) and value == value.normalize():
+        return str(value.date())
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
@@ -113,7 +115,7 @@ def relabelled(column: pd.Series, known: pd.Index) -> pd.Series:
     if levels.categories.dtype == known.dtype:
         return column
     if isinstance(known, pd.DatetimeIndex):
-        keys = pd.to_datetime(levels.categories.astype(str), errors="coerce", format="ISO8601")
+        keys = pd.to_datetime(levels.categories.astype(str), errors="coerce", format="ISO8601", utc=bool(known.tz))
         found = known.get_indexer(keys)
     elif types.is_numeric_dtype(known) and not types.is_bool_dtype(known):
         found = known.get_indexer(pd.to_numeric(levels.categories, errors="coerce"))

@@ -17,11 +17,16 @@ type Need = tuple[Lazy, str, np.ndarray | bool]
 
 def complete_rows(sample: Sample, variables: dict[str, VariableSpec], dropna: bool) -> np.ndarray:
     """The rows that have every value that they need. Unless `dropna`, any other row is an error."""
+    needs = [need for spec in variables.values() for need in _needs(sample, spec) if need[1] in sample.frame.columns]
     is_complete = np.ones(sample.size, dtype=bool)
-    for lazy, name, needed in (need for variable in variables.values() for need in _needs(sample, variable)):
-        if name in sample.frame.columns:
-            is_imputed = name in variables and variables[name].allows_gaps and variables[name].has_true_value
-            is_complete &= ~_missing_rows(sample, (lazy, name, needed), dropna, is_imputed)
+    for lazy, name, needed in needs:
+        column = sample.column(name)
+        if column.dtype.kind == "f" and (is_infinite := np.isinf(column.to_numpy()) & needed).any():
+            rows = sample.row_labels(is_infinite)
+            raise error_at(lazy, f"{name!r} is infinite in rows {rows}. Correct or drop them.")
+        is_complete &= ~(sample.gaps(name) & needed)
+    for need in needs if not is_complete.all() else ():
+        _check_gaps(sample, need, variables, dropna, (~is_complete).sum())
     for lag in (s for v in variables.values() for s in v.response.specials() if s.kind == "lag" and not s.is_latent):
         is_first = (sample.previous(lag, lag.x)[1] != 1) & is_complete
         if is_first.any() and not dropna:
@@ -38,12 +43,9 @@ def complete_rows(sample: Sample, variables: dict[str, VariableSpec], dropna: bo
     return is_complete
 
 
-def _missing_rows(sample: Sample, need: Need, dropna: bool, is_imputed: bool) -> np.ndarray:
+def _check_gaps(sample: Sample, need: Need, variables: dict[str, VariableSpec], dropna: bool, count: int) -> None:
     lazy, name, needed = need
-    is_missing = sample.gaps(name) & needed
-    column = sample.column(name)
-    if column.dtype.kind == "f" and (is_infinite := np.isinf(column.to_numpy()) & needed).any():
-        raise error_at(lazy, f"{name!r} is infinite in rows {sample.row_labels(is_infinite)}. Correct or drop them.")
+    is_missing, is_imputed = sample.gaps(name) & needed, name in variables and variables[name].allows_gaps
     # Dropping the very rows that mi() is there to keep cannot be what was meant.
     if is_missing.any() and (is_imputed or not dropna):
         remedy = (
@@ -52,10 +54,7 @@ def _missing_rows(sample: Sample, need: Need, dropna: bool, is_imputed: bool) ->
             else "Pass dropna=True to leave them out, or impute a predictor with mi() and a response with '| mi()'."
         )
         rows = sample.row_labels(is_missing)
-        raise error_at(
-            lazy, f"'data' contains {is_missing.sum()} incomplete rows: {name!r} is missing in rows {rows}. {remedy}"
-        )
-    return np.asarray(is_missing)
+        raise error_at(lazy, f"'data' contains {count} incomplete rows: {name!r} is missing in rows {rows}. {remedy}")
 
 
 def selected_rows(sample: Sample, variable: VariableSpec) -> np.ndarray | None:
@@ -67,7 +66,7 @@ def selected_rows(sample: Sample, variable: VariableSpec) -> np.ndarray | None:
     values = sample.all_rows.numbers(flag, f"The flag of subset({flag})")
     if (is_odd := ~np.isin(values, (0, 1))).any():
         raise error_at(flag, f"subset({flag}) must be true or false; it is not in rows {sample.row_labels(is_odd)}.")
-    if not values.any():
+    if not values.any() and not sample.is_new:
         raise error_at(flag, f"subset({flag}) selects no row.")
     return np.flatnonzero(values)
 

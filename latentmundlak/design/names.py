@@ -13,7 +13,7 @@ from scipy import special
 
 from latentmundlak import adapter
 from latentmundlak.errors import ModelError, near_miss
-from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, parts, python_spelling
+from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, column_names, parts, python_spelling
 from latentmundlak.formula.syntax import Place
 
 # R's functions that a ported formula may call. The caller's own of the same name come first.
@@ -70,6 +70,13 @@ def check_names(expression: Lazy, data: pd.DataFrame, env: Environment, paramete
                     require(name, part)
             if isinstance(part.x, LazyVariable):
                 require(part.x.name, part.x)
+
+
+def check_no_r_vector(expression: Lazy) -> None:
+    """Explains a term that failed because c() stacks columns here."""
+    for part in parts(expression):
+        if isinstance(part, LazyCall) and part.callee == "c" and not column_names(part):
+            raise error_at(part, f"{part} is not R's vector. Name a Python list, or pass one in extra_namespace=.")
 
 
 def _hint(name: str, data: pd.DataFrame) -> str:

@@ -5,7 +5,7 @@ from latentmundlak.design.records import Design, Variable
 
 def separate_names(design: Design) -> None:
     """A column spelt like a family's parameter is back-quoted; a sub-model that clashes gets a longer prefix."""
-    taken = {"chain", "draw", "__obs__", "__row__"}
+    taken = {"chain", "draw", "__obs__", "__row__", *(f"{':'.join(group)}__factor_dim" for group in design.groups())}
     for variable in design.variables.values():
         while variable.prefix and taken & (_fixed_names(variable) | _slope_names(variable)):
             for _, linear in variable.linear_predictors():

@@ -259,21 +259,27 @@ def _indexed_rows(spec: VariableSpec, sample: Sample) -> Rows:
     assert spec.unit is not None and spec.additions.index is not None
     index, (idx,) = spec.additions.index, spec.unit
     sample.require([index, idx], complete=False)
-    flagged = sample.rows(selected_rows(sample, spec))
-    keys = Grouping.of(index, [flagged[index]])
-    if keys.size < flagged.size:
-        repeated = listing(keys.labels[keys.counts > 1])
-        raise ModelError(f"index({index}) of {spec.name} must label one row each, but {repeated} label several.")
-    wanted = sample.column(idx)
-    codes = keys.index.get_indexer(wanted)
-    if (is_unmatched := (codes < 0) & wanted.notna().to_numpy()).any():
+    selected, wanted = selected_rows(sample, spec), sample.column(idx)
+    rows = np.arange(sample.size) if selected is None else selected
+    labels = sample.column(index).iloc[rows]
+    fitted = sample.training.grouping(spec.unit).index if sample.is_new else None
+    if fitted is not None:  # a fitted value needs no row of its own, so any row that asks for it stands in
+        stand_ins = wanted[wanted.isin(fitted) & ~wanted.isin(labels)].drop_duplicates()
+        rows, labels = np.append(rows, stand_ins.index), pd.concat([labels, stand_ins])
+    if (is_unmatched := (~wanted.isin(labels) & wanted.notna()).to_numpy()).any():
+        dropped = " dropna=True may have left that row out." if len(sample.uncut) > sample.size else ""
         raise ModelError(
             f"mi({spec.name}, idx={idx}) asks for {listing(wanted[is_unmatched].unique())} in rows "
-            f"{sample.row_labels(is_unmatched)}, but no row of {spec.name} has that index({index})."
+            f"{sample.row_labels(is_unmatched)}, but no row of {spec.name} has that index({index}).{dropped}"
         )
-    fitted = sample.training.grouping(spec.unit).index.get_indexer(keys.index) if sample.is_new else None
-    sample.set_grouping(spec.unit, Grouping(idx, np.maximum(codes, 0), keys.levels, fitted))
-    return sample.rows(flagged.pick(np.arange(sample.size))[keys.examples])
+    keys = Grouping.of(index, [labels])
+    if keys.size < len(rows):
+        repeated = listing(keys.labels[keys.counts > 1])
+        raise ModelError(f"index({index}) of {spec.name} must label one row each, but {repeated} label several.")
+    codes = np.maximum(keys.index.get_indexer(wanted), 0)
+    places = None if fitted is None else fitted.get_indexer(keys.index)
+    sample.set_grouping(spec.unit, Grouping(idx, codes, keys.levels, places))
+    return sample.rows(rows[keys.examples])
 
 
 def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:

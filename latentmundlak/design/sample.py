@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from formulae.environment import Environment
+from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.frame import as_levels, as_numbers
 from latentmundlak.design.groups import Grouping
-from latentmundlak.design.names import error_at
+from latentmundlak.design.names import check_no_r_vector, error_at
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, exact_text
 from latentmundlak.memory import require_memory
@@ -238,9 +239,9 @@ class Rows:
         if self.selected is None or isinstance(values, np.ndarray):
             return self.pick(values)
         picked = values.iloc[self.selected].reset_index(drop=True)
-        return (
-            pd.Series(as_levels(picked), name=values.name) if isinstance(picked.dtype, pd.CategoricalDtype) else picked
-        )
+        if isinstance(key, Special) or not isinstance(picked.dtype, pd.CategoricalDtype):
+            return picked  # an imputed category may take any level, whichever these rows show
+        return pd.Series(as_levels(picked), name=values.name)
 
     def pick(self, values: np.ndarray) -> np.ndarray:
         """These rows of an array over all the sample's rows."""
@@ -261,6 +262,8 @@ class Rows:
         values = self.evaluate(lazy)
         if hasattr(values, "contrast"):  # the result of C()
             return as_levels(pd.Categorical(values.data, values.levels, ordered=values.levels is not None))
+        if isinstance(lazy, LazyVariable) and isinstance(values, pd.Series) and values.dtype.kind in "mM":
+            raise error_at(lazy, f"{lazy} holds dates or durations. Convert it to a number, or write C({lazy}).")
         if not 0 < np.ndim(values) < 3 or len(values) != self.size:
             raise error_at(lazy, f"{lazy} must have one value per row.")
         with blamed_on(lazy):
@@ -276,4 +279,5 @@ def blamed_on(lazy: Lazy) -> Iterator[None]:
     except ModelError:
         raise
     except Exception as error:
+        check_no_r_vector(lazy)
         raise error_at(lazy, f"{lazy} cannot be evaluated. {type(error).__name__}: {error}") from error

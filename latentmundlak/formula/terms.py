@@ -189,9 +189,9 @@ class TermResolver(Resolver):
             raise place.error("A group term cannot hold another.")
         if not all(isinstance(factor, formulae_terms.Term) for factor in _terms_in(right)):
             raise place.error("A grouping factor is a column, or several joined by ':' or '/'.")
-        result = left | right
-        if not _group_terms_in(result):
+        if all(isinstance(effect, formulae_terms.NegatedIntercept) for effect in _terms_in(left)):
             raise place.error("This group term has no effect in it.")
+        result = left | right
         for term in _group_terms_in(result):
             # (1 + x|p|a/b) has one covariance at each level.
             own = label if label is None or term.factor == _terms_in(right)[0] else f"{label}|{term.factor.name}"
@@ -325,7 +325,8 @@ def _separated(terms: list[FormulaeTerm]) -> list[FormulaeTerm]:
             component.name = exact_text(component.call, quote="")
         return component
 
-    return [
-        formulae_terms.Term(*map(separate, term.components)) if hasattr(term, "components") else copy.copy(term)
-        for term in terms
-    ]
+    copies = [formulae_terms.Term(*map(separate, t.components)) if expressions_of(t) else copy.copy(t) for t in terms]
+    for term in copies:
+        if term.name == "Intercept" and expressions_of(term):  # formulae picks contrasts by the terms' names
+            term.name = "`Intercept`"
+    return copies
