@@ -270,3 +270,9 @@ def test_names_and_labels_are_not_read_as_mathematics():
     figure.draw_without_rendering()
     assert figure.axes[0].get_xlabel() == r"\$_a_b\$"
     assert r"\$_3_4\$" in [label.get_text() for label in figure.axes[0].get_xticklabels()]
+
+
+def test_bambis_warnings_point_at_the_caller():
+    with pytest.warns(FutureWarning) as caught:
+        interpret.plot_predictions(*invented(f"Y ~ {LATENT}"), {LATENT: [0.0, 1.0]}, sample_new_groups=True)
+    assert [warning.filename for warning in caught if issubclass(warning.category, FutureWarning)] == [__file__] * 2

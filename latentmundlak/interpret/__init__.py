@@ -39,9 +39,11 @@ def _through_proxy(function: Callable[..., Any]) -> Callable[..., Any]:
             given |= {
                 key: literal.with_escaped_values(given[key]) for key in given.keys() & {"conditional", "contrast"}
             }
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(record=True, action="always", category=FutureWarning) as caught:
             warnings.filterwarnings("ignore", "DataTree.ds is deprecated")  # Bambi's use of xarray
             result = function(**given)
+        for message, category in dict.fromkeys((str(warning.message), warning.category) for warning in caught):
+            warnings.warn(message, category, stacklevel=2)  # once each, and at the caller's line
         return literal.with_escaped_names(result, given["fig_kwargs"]) if is_plot else result
 
     return wrapper
