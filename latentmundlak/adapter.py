@@ -29,12 +29,19 @@ from latentmundlak.errors import ModelError, near_miss
 families = bambi.families
 TRANSFORMATIONS: dict[str, Any] = transformations_namespace
 BUILTIN_LINKS = frozenset(LINKS)
-distribution_of = get_distribution_from_prior
 weighted_distribution = make_weighted_distribution
 default_prior = get_default_prior
 is_hsgp = is_hsgp_term
 
 _BRMS_FAMILIES = {"student": "t", "negbinomial": "negativebinomial", "normal": "gaussian", "ordinal": "cumulative"}
+
+
+def distribution_of(prior: Any) -> Any:
+    """The PyMC distribution, or the user's function, behind a prior or a likelihood."""
+    try:
+        return get_distribution_from_prior(prior)
+    except ValueError as error:
+        raise ModelError(f"{error}.{near_miss(prior.name, pm.distributions.__all__)}") from None
 
 
 # Families
@@ -148,7 +155,10 @@ def hsgp_term(source: Any, prior: Any, prefix: str, alias: str | None = None) ->
         term = bambi_terms.HSGPTerm(source, prior, prefix.removesuffix("_"))
     except (ValueError, AssertionError) as error:
         raise ModelError(str(error)) from None
-    term.prior = term.prior or get_default_prior("hsgp", cov_func=term.cov)
+    default = get_default_prior("hsgp", cov_func=term.cov)
+    term.prior = term.prior or default
+    if missing := [name for name in default if name not in term.prior]:
+        raise ModelError(f"The priors of {term.name} need an entry for each of {list(default)}; {missing} has none.")
     if alias:
         term.alias = alias
     return term

@@ -94,6 +94,33 @@ class TestWithoutSampling:
         assert idata.log_likelihood[name].shape == (2, 20, 48)
         assert model.prior_predictive(5, [fitted.name]).prior[fitted.name].shape[:3] == (1, 5, 48)
 
+    @pytest.mark.filterwarnings("ignore:The effect of Potentials")
+    @pytest.mark.parametrize("collapse", [False, True])
+    @pytest.mark.parametrize(
+        "formula",
+        [
+            "y ~ mi(gaps) + mi(level_gaps) + z",
+            "gaps | mi() ~ z",
+            "y | se(w) ~ me(x, w)",
+            "y ~ lag(within(y, gr=g, latent=True), gr=g, time=t) + (1|g)",
+            "y ~ two + latent(two, gr=g, scale='response') + latent(rank, gr=g)",
+            "y ~ I(x / z) + (1 + z|p|g) + (1|g:h)",
+            lm.bf("y ~ x") + lm.bf("z ~ x") + lm.set_rescor(),
+            lm.bf("y ~ mi(gaps)") + lm.bf("gaps | mi() ~ hsgp(z, m=3, c=2)") + lm.bf("h ~ z", family="categorical"),
+        ],
+        ids=range(8),
+    )
+    def test_every_kind_of_term_reaches_pymc(self, formula, collapse):
+        data = make_data().assign(t=lambda frame: frame.groupby("g").cumcount())
+        data = data.assign(gaps=data["x"].mask(data.index % 7 == 0), level_gaps=data["a"].mask(data.index % 11 == 1))
+        model = lm.Model(formula, data)
+        idata = model.fit(5, chains=2, inference_method="pymc", collapse=collapse, **QUIET)
+        model.predict(idata, kind="response")
+        model.compute_log_prior(idata)
+        assert np.isfinite(idata.posterior_predictive[model.response_term.name]).all()
+        assert np.isfinite(idata.log_prior["Intercept"]).all()
+        assert np.isfinite(model.backend.model.compile_logp()(model.backend.model.initial_point(0)))
+
     def test_aliases_rename_latent_terms_and_sub_models(self):
         model = lm.Model(BASIC, make_data())
         model.set_alias({LATENT: "contextual", "x_latent|g": "trait", "x_sigma": "noise", "1|g": "u"})

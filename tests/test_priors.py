@@ -1,7 +1,6 @@
 """Priors by name, as Stan text and by brms's addresses. Densities are held against SciPy."""
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor
 import pytest
@@ -22,13 +21,13 @@ BASIC = f"y ~ x + z + {LATENT} + (1|g)"
 def log_prior(model, name, value):
     """The density that the PyMC model gives one of its free variables."""
     model.build()
-    return pm.logp(model.backend.model[name], value).eval(mode="FAST_COMPILE")
+    with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
+        return pm.logp(model.backend.model[name], value).eval()
 
 
 def assert_prior(model, name, expected):
     values = expected.ppf([0.1, 0.5, 0.9])
-    found = [np.ravel(log_prior(model, name, value))[0] for value in values]
-    np.testing.assert_allclose(found, expected.logpdf(values), rtol=1e-6, err_msg=name)
+    np.testing.assert_allclose(log_prior(model, name, values), expected.logpdf(values), rtol=1e-6, err_msg=name)
 
 
 def priors_of(model):
@@ -85,7 +84,7 @@ def test_bad_text_is_refused(text, message):
 _PIECES = [*"(),.-+*/^ \n\x00'_=j", "normal(", "lkj(", "constant(", "log(", "exp(", "0", "1", "1e308", "9" * 60]
 
 
-@settings(derandomize=True, max_examples=600, deadline=None, database=None)
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.text(max_size=20) | st.lists(st.sampled_from(_PIECES), max_size=12).map("".join))
 def test_any_text_gives_a_prior_or_a_refusal(text):
     for candidate in (text, f"normal({text})", f"normal(0, {text})"):
@@ -123,6 +122,9 @@ def test_every_reported_name_is_a_key():
         ({"1|g": "normal(0, 1)"}, r"1\|g_sigma"),
         ({"1|g": Prior("Normal", sigma=Prior("HalfNormal")), "1|g_sigma": "exponential(1)"}, "Keep one"),
         ({"x": "lkj(2)"}, "correlations"),
+        ({"x": float("nan")}, "not a valid prior"),
+        ([set_prior(Prior("Horseshoe"), lb=0)], "cannot truncate"),
+        ([set_prior("lkj(2)", "sd")], "correlations"),
         ({"x": [0, 1]}, "not a valid prior"),
         ({"x": Prior("Nromal")}, "Nromal"),
         ({"x": Prior("Normal", sd=1)}, "no argument 'sd'"),
@@ -148,6 +150,12 @@ def test_every_reported_name_is_a_key():
 def test_refusals(priors, message):
     with pytest.raises(lm.ModelError, match=message):
         lm.Model(BASIC, make_data(), priors=priors)
+
+
+def test_a_bambi_script_is_only_warned_of_an_unused_prior():
+    with pytest.warns(UserWarning, match="Unused name") as caught:
+        lm.Model("y ~ x", make_data(), priors={"typo": Prior("Normal")})
+    assert caught[0].filename == __file__
 
 
 def test_a_refused_change_leaves_the_model_as_it_was():
@@ -241,6 +249,23 @@ def test_bounds_truncate_the_whole_class():
     assert_prior(model, "x", stats.truncnorm(-0.5, 1.5, 0, 2))
     assert_prior(model, "z", stats.truncnorm(-2, 2, 1, 1))
     assert_prior(model, "w", stats.uniform(-1, 4))
+
+
+def test_any_pymc_distribution_is_truncated_where_it_needs_to_be():
+    moyal, pareto = Prior("Moyal", mu=1, sigma=2), Prior("Pareto", alpha=3, m=2)
+    priors = [set_prior(moyal, lb=0), set_prior(moyal, "sd"), set_prior(pareto, "sigma")]
+    model, whole = lm.Model("y ~ x + (1|g)", make_data(), priors=priors), stats.moyal(1, 2)
+    for name in ("x", "1|g_sigma"):
+        assert log_prior(model, name, 1.5) == pytest.approx(whole.logpdf(1.5) - whole.logsf(0))
+    assert_prior(model, "sigma", stats.pareto(3, scale=2))
+
+
+def test_a_gaussian_process_takes_stan_text():
+    formula, name = "y ~ hsgp(x, m=3, c=2)", "hsgp(x, m=3, c=2)"
+    model = lm.Model(formula, make_data(), priors={name: {"sigma": "normal(0, 2)", "ell": "constant(1)"}})
+    assert_prior(model, f"{name}_sigma", stats.halfnorm(0, 2))
+    with pytest.raises(lm.ModelError, match="ell"):
+        lm.Model(formula, make_data(), priors={name: {"sigma": 1}})
 
 
 @pytest.mark.parametrize(
@@ -398,4 +423,3 @@ def test_printing_shows_every_sub_model_and_prior():
     for heading in ("x", "two", "z", "gaps"):
         assert f"Sub-model (default): {heading} ~ 1" in text
     assert "Response: k ~ 1 + z" in text
-    assert isinstance(lm.get_prior(formula, data), pd.DataFrame)

@@ -196,14 +196,14 @@ def _winner(slot: Slot, options: list[tuple[tuple[bool, ...], PriorSetting]]) ->
 def within_range(slot: Slot, prior: Prior) -> Prior:
     """A prior for a group sd or a family's parameter, cut to the values that the parameter can take."""
     if slot.kind == "group":
-        return bounded(prior, 0, None, f"{slot.name}_sigma")
+        return bounded(prior, 0, None, f"{slot.name}_sigma", is_natural=True)
     is_cumulative = slot.variable is not None and slot.variable.coding.shape == "cumulative"
     if slot.kind == "scalar" and slot.parameter == "threshold" and is_cumulative and prior.name != "Constant":
         prior.args["transform"] = pm.distributions.transforms.ordered
     link = slot.variable.coding.family.link.get(slot.parameter) if slot.variable and slot.kind == "scalar" else None
     if link is None or link.name not in ("log", "logit"):
         return prior
-    return bounded(prior, 0, 1 if link.name == "logit" else None, slot.name)
+    return bounded(prior, 0, 1 if link.name == "logit" else None, slot.name, is_natural=True)
 
 
 def _no_match(setting: PriorSetting, addresses: list[Address]) -> ModelError:

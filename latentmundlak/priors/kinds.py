@@ -5,8 +5,10 @@ import math
 from typing import Any
 
 import numpy as np
+import pymc as pm
 from bambi import Prior
 
+from latentmundlak import adapter
 from latentmundlak.errors import ModelError
 
 # The range of each distribution that the sampler transforms by itself. Uniform's is in its arguments.
@@ -62,19 +64,29 @@ def support(prior: Prior) -> tuple[Any, Any]:
     return SUPPORTS.get(prior.name, _REAL)
 
 
-def bounded(prior: Prior, lower: float | None, upper: float | None, what: str) -> Prior:
-    """The prior restricted to the bounds."""
+def bounded(prior: Prior, lower: float | None, upper: float | None, what: str, is_natural: bool = False) -> Prior:
+    """The prior restricted to the bounds. Natural ones are the parameter's own range, and not the user's wish."""
     low, high = -math.inf if lower is None else lower, math.inf if upper is None else upper
     if isinstance(prior, PerLevel):
-        return PerLevel([bounded(part, lower, upper, what) for part in prior.parts])
+        return PerLevel([bounded(part, lower, upper, what, is_natural) for part in prior.parts])
     if isinstance(prior, Constant):
         if not low <= prior.args["value"] <= high:
             raise ModelError(f"The constant {prior.args['value']:g} for {what} is outside [{low:g}, {high:g}].")
         return prior
+    if prior.name == "LKJ":
+        if lower is None and upper is None:
+            return prior
+        raise ModelError(f"lkj() is a prior for correlations, without bounds. It cannot be that of {what}.")
     own_low, own_high = support(prior)
-    is_unknown = prior.name not in SUPPORTS or prior.dist is not None
-    if (np.all(low <= own_low) and np.all(own_high <= high)) or (is_unknown and (low, high) == _POSITIVE):
+    if np.all(low <= own_low) and np.all(own_high <= high):
         return prior
+    if (prior.name not in SUPPORTS or prior.dist is not None) and not isinstance(prior, Bounded):
+        is_function = not hasattr(adapter.distribution_of(prior), "dist")
+        if is_natural and (is_function or _has_own_range(prior)):
+            return prior
+        if is_function:
+            raise ModelError(f"The prior {prior.name} for {what} is a function, which lb and ub cannot truncate.")
+        return Bounded(prior, low, high)
     low, high = float(max(low, np.max(own_low))), float(min(high, np.min(own_high)))
     if not low < high:
         raise ModelError(f"The bounds of the prior for {what} leave it no values.")
@@ -84,6 +96,13 @@ def bounded(prior: Prior, lower: float | None, upper: float | None, what: str) -
         scales = {key: value for key, value in prior.args.items() if key != _HALVES[prior.name]}
         return Prior(f"Half{prior.name}", auto_scale=False, **scales)
     return Bounded(prior, low, high)
+
+
+def _has_own_range(prior: Prior) -> bool:
+    """Whether PyMC bounds the distribution by itself."""
+    arguments = {key: 1.0 if isinstance(value, Prior) else value for key, value in prior.args.items()}
+    with pm.Model(model=None) as model:
+        return model.rvs_to_transforms[adapter.distribution_of(prior)("probe", **arguments)] is not None
 
 
 def entry(prior: Prior, index: int) -> Prior:

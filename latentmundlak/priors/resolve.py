@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import math
 import numbers
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import bambi
@@ -16,13 +18,14 @@ from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.priors.addresses import PriorSetting, assign_by_address, within_range
 from latentmundlak.priors.defaults import fill_defaults
-from latentmundlak.priors.kinds import SUPPORTS, Constant, has_hyperprior, parts_of
+from latentmundlak.priors.kinds import SUPPORTS, Bounded, Constant, bounded, has_hyperprior, parts_of
 from latentmundlak.priors.slots import Slot, slots_of
 from latentmundlak.priors.stan import from_stan
 
 type Priors = Mapping[str, Any] | list[PriorSetting] | PriorSetting | None
 
 _CLASS_KEYS = {"common": ("intercept", "slope"), "group_specific": ("group",)}
+_OUR_FILES = (str(Path(__file__).parents[1]),)
 _VARIABLE_OPTIONS = ("transform", "default_transform", "initval", "shape", "size")
 _POSITIVE = ("sigma", "tau", "lam", "nu", "b", "s", "beta")
 
@@ -85,7 +88,7 @@ def _flattened(design: Design, priors: Mapping[str, Any]) -> Iterator[tuple[str,
         if isinstance(value, Mapping) and key in prefixes:
             yield from ((prefixes[key], str(inner), prior, f"{key}.{inner}") for inner, prior in value.items())
         else:
-            yield "", str(key), value, str(key)
+            yield "", str(key).replace("\N{DIVISION SLASH}", "/"), value, str(key)
 
 
 def _report_unused(unused: list[str], valid: set[str], is_bambi_script: bool) -> None:
@@ -95,13 +98,13 @@ def _report_unused(unused: list[str], valid: set[str], is_bambi_script: bool) ->
     if behaviour == "error":
         raise ModelError(f"{message}{near_miss(unused[0], valid)} Valid names for this model: {sorted(valid)}.{hint}")
     if behaviour == "warn":
-        warnings.warn(f"{message} They will be ignored.{hint}", stacklevel=8)
+        warnings.warn(f"{message} They will be ignored.{hint}", stacklevel=2, skip_file_prefixes=_OUR_FILES)
 
 
 def _as_prior(value: Any, name: str) -> Prior:
     if isinstance(value, str):
         return from_stan(value)
-    if isinstance(value, numbers.Real):
+    if isinstance(value, numbers.Real) and math.isfinite(value):
         return Constant(float(value))
     if not isinstance(value, Prior):
         raise ModelError(f"{value!r} is not a valid prior for {name!r}. Pass a Prior, or Stan text.")
@@ -110,10 +113,22 @@ def _as_prior(value: Any, name: str) -> Prior:
     return prior
 
 
+def _kernel_prior(value: Any, name: str) -> Any:
+    """Stan text as one of the plain priors or numbers that Bambi's kernels take."""
+    if not isinstance(value, str):
+        return value
+    prior = bounded(from_stan(value), 0, None, name)
+    if isinstance(prior, Bounded):
+        raise ModelError(
+            f"The prior of {name!r} must be centred on zero, or have positive values only, unlike {value!r}."
+        )
+    return float(prior.args["value"]) if isinstance(prior, Constant) else prior
+
+
 def _assign(slot: Slot, value: Any) -> None:
     slot.is_default, slot.centres_latent = False, True
     if slot.kind == "hsgp" and isinstance(value, Mapping):
-        slot.prior = {key: from_stan(part) if isinstance(part, str) else part for key, part in value.items()}
+        slot.prior = {key: _kernel_prior(part, f"{slot.name}_{key}") for key, part in value.items()}
     elif slot.kind == "hsgp" or (slot.kind == "scalar" and isinstance(value, numbers.Real)):
         slot.prior = value  # as in Bambi, a bare number leaves the parameter out of the draws
     elif slot.kind == "group" and isinstance(value, str):
@@ -146,10 +161,7 @@ def _check(slot: Slot) -> None:
         if part.name == "LKJ":
             raise ModelError(f"lkj() is a prior for correlations, not for {slot.name!r}.")
         if part.name not in ("Constant", "PerLevel"):
-            try:
-                adapter.distribution_of(part)
-            except ValueError as error:
-                raise ModelError(f"The prior of {slot.name!r}: {error}.") from None
+            adapter.distribution_of(part)
         if not slot.is_default:
             _check_arguments(part, slot.name)
 

@@ -2,6 +2,7 @@
 
 import textwrap
 
+from latentmundlak import adapter
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.priors.slots import Slot
 
@@ -56,9 +57,15 @@ def _header(variable: Variable) -> list[str]:
     return lines
 
 
+def _prior(slot: Slot) -> object:
+    if slot.kind == "hsgp" and slot.term:
+        return adapter.hsgp_term(slot.term.source, slot.prior, "").prior
+    return slot.prior
+
+
 def _priors(slots: list[Slot]) -> list[str]:
     lines = []
     for heading in dict.fromkeys(_HEADINGS.values()):
         if own := [slot for slot in slots if _HEADINGS[slot.kind] == heading]:
-            lines += [f"    {heading}", *(f"        {slot.name} ~ {slot.prior or 'default'}" for slot in own)]
+            lines += [f"    {heading}", *(f"        {slot.name} ~ {_prior(slot)}" for slot in own)]
     return lines
