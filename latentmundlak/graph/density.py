@@ -37,7 +37,7 @@ from latentmundlak.graph.observations import Observation
 from latentmundlak.graph.pooling import pooled_squares, pooled_total
 
 # The graph grows with the cube of these. Normals past them are sampled.
-MOST_ELIMINATED = 5
+MOST_ELIMINATED = 8
 MOST_STANDARDISED = 3
 MAX_COMBINATIONS = 64
 

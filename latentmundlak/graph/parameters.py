@@ -182,7 +182,8 @@ class ParameterTable:
         return [
             (self.by_slot[linear.prefix + term.name], term.means)
             for term in linear.slopes
-            if self._stays_centred(linear, term) or (anchor and (anchor.slot.centres_latent or not _has_true_value(term)))
+            if self._stays_centred(linear, term)
+            or (anchor and (anchor.slot.centres_latent or not _has_true_value(term)))
         ]
 
     def _stays_centred(self, linear: Linear, term: Term) -> bool:
@@ -194,11 +195,15 @@ class ParameterTable:
         """How far each sampled intercept lies above the reported one, which holds where the predictors are zero."""
         shifts = []
         for _, _, linear in self.design.linear_predictors():
-            slopes = [(p, m) for p, m in self.centring(linear) if p.slot.term and not self._stays_centred(linear, p.slot.term)]
+            slopes = [
+                (p, m) for p, m in self.centring(linear) if p.slot.term and not self._stays_centred(linear, p.slot.term)
+            ]
             if slopes and (anchor := self._anchor(linear)):
                 shape, sign = (anchor.shape, 1) if linear.intercept else ((), -1)
                 positions = np.concatenate([p.positions.reshape(len(m), *shape) for p, m in slopes])
-                shifts.append((anchor, sign * np.tensordot(np.concatenate([m for _, m in slopes]), vector[positions], 1)))
+                shifts.append(
+                    (anchor, sign * np.tensordot(np.concatenate([m for _, m in slopes]), vector[positions], 1))
+                )
         return shifts
 
     def reported(self, vector: np.ndarray) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:

@@ -24,6 +24,9 @@ class Translator:
         """The value of a parameter node, or the coefficients of a dot node."""
         raise NotImplementedError
 
+    def product(self, node: Node) -> Tensor:
+        return self.array(node, node.payload[0]) @ self.parameters(node)
+
     def unknown(self, node: Node) -> Tensor:
         raise NotImplementedError
 
@@ -58,7 +61,7 @@ class Translator:
             case "parameter":
                 return self.parameters(node)
             case "dot":
-                return self.array(node, node.payload[0]) @ self.parameters(node)
+                return self.product(node)
             case "effect" | "given":
                 return self.unknown(node)
             case "sum":
@@ -72,6 +75,10 @@ class Translator:
                 return node.payload.log_density(args)
             case "link":
                 return node.payload.linkinv_backend(*args)
+            case "softplus":
+                # The same as pt.softplus, but its gradient reuses the exponential, and log is twice as fast as log1p.
+                size = pt.abs(args[0])
+                return 0.5 * (args[0] + size) + pt.log(1 + pt.exp(-size))
             case "lt":
                 return pt.lt(*args).astype("float64")
         return getattr(pt, node.op)(*args)

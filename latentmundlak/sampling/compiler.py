@@ -26,10 +26,11 @@ class CompiledProgram:
     """A program's machine code, and the table that tells it where its arrays are."""
 
     def __init__(self, program: Program) -> None:
-        inputs = [*program.reads.values(), *program.arrays.values()]
+        inputs = [part for read in program.reads.values() for part in (read.places, read.columns) if part is not None]
+        inputs = [np.transpose(array) for array in (*inputs, *program.arrays.values())]
         self.arrays = [np.asarray(a, np.float64 if a.dtype.kind == "f" else np.int64, order="C") for a in inputs]
         self.table = np.array([[array.ctypes.data, *array.shape, 0, 0][:3] for array in self.arrays], dtype=np.int64)
-        source = _source(len(program.reads), self.arrays)
+        source = _source(program, self.arrays)
         if program.form is None:
             self.code = _compiled(source, program, None)
             return
@@ -37,6 +38,10 @@ class CompiledProgram:
         if key not in _loaded:
             _loaded[key] = _from_disk_or_compiled(source, program, key)
         self.code = _loaded[key]
+
+    @property
+    def addresses(self) -> list[int]:
+        return [self.code.address, self.table.ctypes.data]
 
 
 @cache
@@ -48,33 +53,40 @@ def _toolchain() -> tuple[str, ...]:
     return (sources, bambi.__version__, *(module.__version__ for module in (numba, np, pymc, pytensor, scipy)))
 
 
-def _source(read_count: int, arrays: list[np.ndarray]) -> str:
+def _source(program: Program, arrays: list[np.ndarray]) -> str:
+    """A C function that finds the program's inputs, calls it, and adds up its gradients."""
     lines = [
-        "def density(values_at, gradient_at, size, table_at):",
-        f"    table = carray(pointer(table_at), ({len(arrays)}, 3), np.int64)",
-        "    values = carray(pointer(values_at), size, np.float64)",
-        "    gradient = carray(pointer(gradient_at), size, np.float64)",
+        f"table = carray(pointer(table_at), ({len(arrays)}, 3), np.int64)",
+        "values = carray(pointer(values_at), size, np.float64)",
+        "gradient = carray(pointer(gradient_at), size, np.float64)",
     ]
     for index, array in enumerate(arrays):
-        shape = "".join(f"table[{index}, {axis + 1}], " for axis in range(array.ndim))
-        lines.append(f"    a{index} = carray(pointer(table[{index}, 0]), ({shape}), np.{array.dtype})")
-    arguments = [f"gather(values, a{index})" if index < read_count else f"a{index}" for index in range(len(arrays))]
+        shape = ", ".join(f"table[{index}, {axis + 1}]" for axis in range(array.ndim)) or "1"
+        view = f"carray(pointer(table[{index}, 0]), ({shape},), np.{array.dtype})"
+        lines.append(f"a{index} = {view}" + ("" if array.ndim else "[0]"))
+    names, arguments, returns = (f"a{index}" for index in range(len(arrays))), [], []
+    for index, read in enumerate(program.reads.values(), start=1):
+        places = next(names)
+        if read.columns is not None:
+            places += f", {next(names)}"
+            forward, back = f"project(values, {places})", f"project_back(gradient, {places}, result[{index}])"
+        elif read.places.ndim:
+            forward, back = f"gather(values, {places})", f"scatter(gradient, {places}, result[{index}])"
+        else:
+            forward, back = f"values[{places}]", f"gradient[{places}] += result[{index}]"
+        arguments.append(forward)
+        returns.append(back)
     # Numba cannot read the bytecode that Python makes for a longer list of arguments.
-    lines.append("    arguments = " + " + ".join(f"({', '.join(part)},)" for part in itertools.batched(arguments, 20)))
-    lines += ["    try:", "        result = function(*arguments)", "    except Exception:", "        return np.nan"]
-    lines += [f"    scatter(gradient, a{index}, result[{index + 1}])" for index in range(read_count)]
-    return "\n".join([*lines, "    return result[0].item()"])
+    batches = [f"({', '.join(batch)},)" for batch in itertools.batched([*arguments, *names], 20)]
+    lines += [f"arguments = {' + '.join(batches) or '()'}", "try:", "    result = function(*arguments)"]
+    lines += ["except Exception:", "    return np.nan", *returns, "return result[0]"]
+    return "\n    ".join(["def density(values_at, gradient_at, size, table_at):", *lines])
 
 
 def _compiled(source: str, program: Program | None, key: str | None) -> Any:
     """Without a program this can only load, since the function that the source calls is missing."""
-    names = {
-        "np": np,
-        "carray": numba.carray,
-        "pointer": kernels.pointer,
-        "gather": kernels.gather,
-        "scatter": kernels.scatter,
-    }
+    helpers = ("pointer", "gather", "scatter", "project", "project_back")
+    names = {"np": np, "carray": numba.carray, **{name: getattr(kernels, name) for name in helpers}}
     if program is not None:
         names["function"] = program.function()
     function = compile_numba_function_src(source, "density", {**names, "__name__": __name__}, cache_key=key)

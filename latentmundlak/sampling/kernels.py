@@ -15,18 +15,21 @@ from numba import carray, types
 from numba.extending import intrinsic
 
 DOUBLES = types.CPointer(types.float64)
+_REORDERED = {"reassoc", "contract"}  # lets sums be vectorised, and still respects infinities
+_BLOCK = 2048
 
 
 class Slot(IntEnum):
-    DENSITY = 0  # the address of the model's own code
-    INPUTS = 1  # the address of its table of arrays
-    FREE = 2  # the number of sampled parameters
-    PARAMETERS = 3  # the number of all parameters
-    DENSE = 4  # how many of the sampled ones the whitening matrix covers
-    POSITIONS = 5
-    BOUNDS = 6
-    MATRIX = 7
-    FIXED = 8
+    LIKELIHOOD = 0  # the address of a program's code, followed by that of its table of arrays
+    PRIORS = 2  # the same
+    FREE = 4  # the number of sampled parameters
+    PARAMETERS = 5  # the number of all parameters
+    DENSE = 6  # how many of the sampled ones the whitening matrix covers
+    POSITIONS = 7
+    BOUNDS = 8
+    MATRIX = 9
+    FIXED = 10
+    END = 11
 
 
 class Row(IntEnum):
@@ -71,6 +74,28 @@ def scatter(gradient: np.ndarray, places: np.ndarray, part: np.ndarray) -> None:
         gradient[places[index]] += part[index]
 
 
+@numba.njit(cache=True, fastmath=_REORDERED)
+def project(values: np.ndarray, places: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Each row of `columns` is a column of a design matrix. BLAS is several times slower on such narrow ones."""
+    result = np.zeros(columns.shape[1])
+    for start in range(0, len(result), _BLOCK):
+        block = result[start : start + _BLOCK]
+        for index in range(len(places)):
+            coefficient, column = values[places[index]], columns[index, start : start + _BLOCK]
+            for row in range(len(block)):
+                block[row] += coefficient * column[row]
+    return result
+
+
+@numba.njit(cache=True, fastmath=_REORDERED)
+def project_back(gradient: np.ndarray, places: np.ndarray, columns: np.ndarray, part: np.ndarray) -> None:
+    for index in range(len(places)):
+        total = 0.0
+        for row in range(len(part)):
+            total += columns[index, row] * part[row]
+        gradient[places[index]] += total
+
+
 @numba.njit(cache=True, error_model="numpy")
 def _bounded(line: float, lower: float, upper: float, knee: float) -> tuple[float, float, float, float]:
     """A point of the real line inside the bounds, its derivative, and the log derivative with its own derivative."""
@@ -86,7 +111,7 @@ def _bounded(line: float, lower: float, upper: float, knee: float) -> tuple[floa
     return lower + (upper - lower) * share, (upper - lower) * share * rest, line - 2 * softplus, rest - share
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@numba.njit(cache=True, error_model="numpy", fastmath=_REORDERED)
 def _constrain(point: np.ndarray, table: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> float:
     """Fill in the parameters, and return the log Jacobian. `slopes` gets the derivatives of both."""
     free, dense = table[Slot.FREE.value], table[Slot.DENSE.value]
@@ -110,7 +135,7 @@ def _constrain(point: np.ndarray, table: np.ndarray, values: np.ndarray, slopes:
 
 
 def _log_density(size: Any, point_at: Any, gradient_at: Any, result_at: Any, table_at: Any) -> int:
-    table = carray(table_at, 9, np.int64)
+    table = carray(table_at, Slot.END.value, np.int64)
     point, gradient = carray(point_at, size), carray(gradient_at, size)
     free, dense, count = table[Slot.FREE.value], table[Slot.DENSE.value], table[Slot.PARAMETERS.value]
     positions = carray(pointer(table[Slot.POSITIONS.value]), free, np.int64)
@@ -122,9 +147,8 @@ def _log_density(size: Any, point_at: Any, gradient_at: Any, result_at: Any, tab
     for index in range(normals):
         values[count + index] = point[free + index]
         total -= 0.5 * point[free + index] ** 2
-    total += _call_density(
-        table[Slot.DENSITY.value], values.ctypes.data, pull.ctypes.data, len(values), table[Slot.INPUTS.value]
-    )
+    for slot in (Slot.LIKELIHOOD.value, Slot.PRIORS.value):
+        total += _call_density(table[slot], values.ctypes.data, pull.ctypes.data, len(values), table[slot + 1])
     for index in range(normals):
         gradient[free + index] = pull[count + index] - values[count + index]
     for row in range(free):
@@ -146,7 +170,7 @@ def _log_density(size: Any, point_at: Any, gradient_at: Any, result_at: Any, tab
 
 def _store_draw(size: Any, stored: Any, point_at: Any, draw_at: Any, table_at: Any) -> int:
     """The parameters, then the normals in single precision, two to a double: that halves the trace."""
-    table = carray(table_at, 9, np.int64)
+    table = carray(table_at, Slot.END.value, np.int64)
     free, count = table[Slot.FREE.value], table[Slot.PARAMETERS.value]
     point, draw = carray(point_at, size), carray(draw_at, stored)
     _constrain(point, table, draw, np.empty((2, free)))
@@ -159,7 +183,7 @@ def _store_draw(size: Any, stored: Any, point_at: Any, draw_at: Any, table_at: A
 @cache
 def log_density() -> Any:
     signature = types.int64(types.uint64, DOUBLES, DOUBLES, DOUBLES, types.voidptr)
-    return numba.cfunc(signature, cache=True, fastmath={"reassoc", "contract"})(_log_density)
+    return numba.cfunc(signature, cache=True, fastmath=_REORDERED)(_log_density)
 
 
 @cache

@@ -111,7 +111,7 @@ def _improved(
         if efficiency < LEAST_EFFICIENCY:
             thinning = min(math.ceil(1.5 * LEAST_EFFICIENCY / efficiency), MOST_THINNING)
             better = replace(run, tune=WARMUP, thinning=thinning)
-    rows = max(len(array) for array in target.compiled.arrays if array.ndim)
+    rows = max(array.shape[-1] for array in target.compiled.arrays if array.ndim)
     work = statistics["n_steps"].mean() * settings.chains * (better.tune + settings.draws * better.thinning) * rows
     return better if work < MOST_REPEATED_WORK else run
 

@@ -1,10 +1,13 @@
 """Separates a log density into its form, which is compiled, and its arrays, which are passed at run time."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 
@@ -12,49 +15,98 @@ from latentmundlak.graph.expression import Node, Unit, leaves, walk
 from latentmundlak.graph.symbolic import Tensor, Translator
 from latentmundlak.sampling.priors import PriorVector
 
-_SCALARS = "scalars"
+# The builder's expressions already keep each operation on its coarsest unit and share what they can.
+# Reordering sums and products undoes that, which doubles the time of a gradient.
+_UNHELPFUL_REWRITES = (
+    "local_add_canonizer",
+    "local_exp_over_1_plus_exp",
+    "local_greedy_distributor",
+    "local_log1p",
+    "local_mul_canonizer",
+    "local_reciprocal_1_plus_exp",
+    "stabilize",
+)
+
+
+@dataclass(frozen=True)
+class Read:
+    """An input that the density is differentiated in: the values at `places`, or `columns` times them."""
+
+    places: np.ndarray
+    columns: np.ndarray | None = None
 
 
 class Program:
-    """Reads one vector of values: the parameters, then the sampled normals, then a zero.
+    """A function of one vector of values: the parameters, then the sampled normals, then a zero.
 
-    Programs with equal `form` run the same code, whatever their names, data, sizes and prior constants.
+    Programs with equal `form` run the same code, whatever their names, data, sizes and constants.
+    One that runs the user's own code has no form.
     """
 
-    def __init__(self, total: Node, priors: list[PriorVector], parameter_count: int) -> None:
-        self.total, self.priors = total, priors
+    reads: dict[Hashable, Read]
+    arrays: dict[Hashable, np.ndarray]
+    form: tuple[Any, ...] | None
+
+    def graph(self, reads: dict[Hashable, Tensor], arrays: dict[Hashable, Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def function(self) -> Any:
+        """A Numba function of the reads and the arrays, giving the log density and its gradient for each read."""
+        inputs = [_placeholder(np.zeros(read.places.shape)) for read in self.reads.values()]
+        inputs += [_placeholder(values) for values in self.arrays.values()]
+        tensors = [pt.as_tensor(variable) for variable in inputs]
+        reads = dict(zip(self.reads, tensors, strict=False))
+        total = self.graph(reads, dict(zip(self.arrays, tensors[len(reads) :], strict=True)))
+        outputs = [total, *pt.grad(total, list(reads.values()), disconnected_inputs="ignore")]
+        outputs = [output if output.ndim else pt.scalar_from_tensor(output) for output in outputs]
+        mode = pytensor.compile.get_mode("NUMBA").including("local_remove_all_assert").excluding(*_UNHELPFUL_REWRITES)
+        return pm.compile(inputs, outputs, mode=mode, on_unused_input="ignore").vm.jit_fn
+
+
+def _placeholder(values: np.ndarray) -> Any:
+    dtype = "float64" if values.dtype.kind == "f" else "int64"
+    return pt.vector(dtype=dtype) if values.ndim else ps.ScalarType(dtype)()
+
+
+class PriorProgram(Program):
+    """PyMC's log densities of the priors."""
+
+    def __init__(self, priors: list[PriorVector]) -> None:
+        self.priors = priors
+        self.reads = {index: Read(prior.positions) for index, prior in enumerate(priors)}
+        self.arrays = {(i, key): values for i, prior in enumerate(priors) for key, values in prior.arguments.items()}
+        self.form = tuple((prior.distribution, *prior.arguments) for prior in priors)
+
+    def graph(self, reads: dict[Hashable, Tensor], arrays: dict[Hashable, Tensor]) -> Tensor:
+        total = pt.constant(0.0, dtype="float64")
+        for index, prior in enumerate(self.priors):
+            distribution = getattr(pm, prior.distribution).dist(**{key: arrays[index, key] for key in prior.arguments})
+            total = total + pm.logp(distribution, reads[index]).sum()
+        return rewrite_pregrad(total)
+
+
+class LikelihoodProgram(Program):
+    def __init__(self, total: Node, parameter_count: int) -> None:
+        self.total, self.reads, self.arrays = total, {}, {}
         self.normals: dict[Node, np.ndarray] = {}  # where each one's elements are in the values
         self.size = parameter_count
         for normal in leaves([total], "effect"):
-            assert normal.unit is not None
-            is_active = (
-                np.ones(normal.unit.size, dtype=bool) if normal.payload.active is None else normal.payload.active
-            )
+            is_active = np.ones(normal.home.size, bool) if normal.payload.active is None else normal.payload.active
             self.normals[normal] = np.where(is_active, self.size + np.cumsum(is_active) - 1, -1)
             self.size += int(is_active.sum())
-        self.scalars = list(dict.fromkeys(node.payload for node in leaves([total], "parameter")))
-        self.reads: dict[Hashable, np.ndarray] = {_SCALARS: np.array(self.scalars, dtype=np.intp)}
-        self.arrays: dict[Hashable, np.ndarray] = {}
-        self.form = self._collect()
-
-    def _collect(self) -> tuple[Any, ...] | None:
-        """Fills `reads` and `arrays`. There is no form if the user's own code is part of the density."""
         places: dict[Node, int] = {}
         units: dict[Unit | None, int] = {}
-        form, is_closed = [], True
-        for node in walk([self.total]):
-            places[node], detail = len(places), self._inputs_of(node)
-            is_closed = is_closed and not (node.op in ("density", "link") and detail is None)
-            form.append((node.op, units.setdefault(node.unit, len(units)), detail, *(places[arg] for arg in node.args)))
-            form.append((units.setdefault(node.payload, len(units)),) if node.op == "sum" else ())
-        for index, prior in enumerate(self.priors):
-            self.reads["prior", index] = prior.positions
-            self.arrays |= {("prior", index, key): values for key, values in prior.arguments.items()}
-            form.append((prior.distribution, *prior.arguments))
-        shapes = [(array.dtype.kind, array.ndim) for array in self.arrays.values()]
-        return (*form, *shapes) if is_closed else None
+        form, self.has_families = [], False
+        for node in walk([total]):
+            places[node], detail = len(places), self._add_inputs(node)
+            own_units = [node.unit, node.payload] if node.op == "sum" else [node.unit]
+            numbers = [units.setdefault(unit, len(units)) for unit in own_units]
+            form.append((node.op, detail, *numbers, node.unit is None, *(places[arg] for arg in node.args)))
+        foreign = [detail for op, detail, *_ in form if op in ("density", "link")]
+        self.form, self.has_families = tuple(form) if all(foreign) else None, bool(foreign)
 
-    def _inputs_of(self, node: Node) -> Any:
+    def _add_inputs(self, node: Node) -> Any:
+        """Note what the node reads, and return whatever else decides its code."""
         unit = node.payload if node.op == "sum" else node.unit
         for arg in node.args:
             if unit is not None and arg.unit is not None and arg.unit is not unit:
@@ -63,64 +115,42 @@ class Program:
             case "constant":
                 return node.payload
             case "parameter":
-                return self.scalars.index(node.payload)
+                self.reads[_key(node)] = Read(np.asarray(node.payload))
+                return list(self.reads).index(_key(node))
             case "data":
                 self.arrays[node] = node.payload
             case "effect":
-                self.reads[node] = self.normals[node]
+                self.reads[node] = Read(self.normals[node])
             case "dot":
-                self.arrays[node] = node.payload[0]
-                self.reads.setdefault(_coefficients_key(node), node.payload[1])
-                return list(self.reads).index(_coefficients_key(node))
+                self.reads[node] = Read(node.payload[1], node.payload[0])
             case "sum":
                 if node.args[0].unit is None:
                     self.arrays[unit] = np.asarray(unit.size)
                 if node.unit is not None:
-                    self.arrays[node.unit], self.arrays[unit, node.unit] = (
-                        np.asarray(node.unit.size),
-                        unit.parents[node.unit],
-                    )
+                    self.arrays[node.unit] = np.asarray(node.unit.size)
+                    self.arrays[unit, node.unit] = unit.parents[node.unit]
             case "density":
                 return node.payload.identity
         return None
 
-    def function(self) -> Any:
-        """A Numba function of the reads and the arrays, giving the log density and its gradient for each read."""
-        translate = _ProgramTranslator(self)
-        total = translate(self.total)
-        for index, prior in enumerate(self.priors):
-            arguments = {key: translate.arrays["prior", index, key] for key in prior.arguments}
-            distribution = getattr(pm, prior.distribution).dist(**arguments)
-            total = total + pm.logp(distribution, translate.reads["prior", index]).sum()
-        total, reads = rewrite_pregrad(total), list(translate.reads.values())
-        gradients = pt.grad(total, reads, disconnected_inputs="ignore")
-        inputs = [*reads, *translate.arrays.values()]
-        return pm.compile(inputs, [total, *gradients], mode="NUMBA", on_unused_input="ignore").vm.jit_fn
+    def graph(self, reads: dict[Hashable, Tensor], arrays: dict[Hashable, Tensor]) -> Tensor:
+        total = _ProgramTranslator(reads, arrays)(self.total)
+        return rewrite_pregrad(total) if self.has_families else total
 
 
-def _coefficients_key(node: Node) -> Hashable:
-    return node.payload[1].tobytes()  # type: ignore[no-any-return]
+def _key(node: Node) -> Hashable:
+    return node.payload if node.op == "parameter" else node  # type: ignore[no-any-return]
 
 
 class _ProgramTranslator(Translator):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, reads: dict[Hashable, Tensor], arrays: dict[Hashable, Tensor]) -> None:
         super().__init__()
-        self.program = program
-        self.reads = {key: pt.dvector() for key in program.reads} | {
-            _SCALARS: pt.vector(dtype="float64", shape=(len(program.scalars),))
-        }
-        self.arrays = {
-            key: pt.tensor(dtype="float64" if values.dtype.kind == "f" else "int64", shape=(None,) * values.ndim)
-            for key, values in program.arrays.items()
-        }
+        self.reads, self.arrays = reads, arrays
 
     def array(self, key: Hashable, values: np.ndarray) -> Tensor:
         return self.arrays[key]
 
-    def parameters(self, node: Node) -> Tensor:
-        if node.op == "dot":
-            return self.reads[_coefficients_key(node)]
-        return self.reads[_SCALARS][self.program.scalars.index(node.payload)]
-
     def unknown(self, node: Node) -> Tensor:
-        return self.reads[node]
+        return self.reads[_key(node)]
+
+    parameters = product = unknown

@@ -11,7 +11,7 @@ from latentmundlak.graph.density import Density
 from latentmundlak.sampling import kernels
 from latentmundlak.sampling.compiler import CompiledProgram
 from latentmundlak.sampling.priors import PriorLayout
-from latentmundlak.sampling.program import Program
+from latentmundlak.sampling.program import LikelihoodProgram, PriorProgram
 
 _DOUBLES = ctypes.POINTER(ctypes.c_double)
 
@@ -33,8 +33,8 @@ class Coordinates:
 class Target:
     def __init__(self, density: Density, layout: PriorLayout, coordinates: Coordinates) -> None:
         self.density, self.layout = density, layout
-        self.program = Program(density.total(), layout.vectors, len(layout.fixed))
-        self.compiled = CompiledProgram(self.program)
+        self.program = LikelihoodProgram(density.total(), len(layout.fixed))
+        self.compiled, self.priors = CompiledProgram(self.program), CompiledProgram(PriorProgram(layout.vectors))
         self.positions = np.flatnonzero(np.isnan(layout.fixed))
         self.free, self.normal_count = len(self.positions), self.program.size - len(layout.fixed)
         self.size, self.stored = self.free + self.normal_count, len(layout.fixed) + (self.normal_count + 1) // 2
@@ -76,8 +76,8 @@ class Target:
         # The table holds addresses, so the arrays must live as long as it does.
         self._arrays = [free.astype(np.int64), np.array(rows), np.ascontiguousarray(coordinates.matrix), layout.fixed]
         head = [
-            self.compiled.code.address,
-            self.compiled.table.ctypes.data,
+            *self.compiled.addresses,
+            *self.priors.addresses,
             self.free,
             len(layout.fixed),
             len(coordinates.matrix),
