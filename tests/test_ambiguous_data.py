@@ -52,6 +52,18 @@ CASES = {
     "case": (cell("g", "G1"), "'G1', 'g1' of 'g' differ only by case or surrounding spaces"),
     "spaces": (cell("g", "g1 "), "'g1', 'g1 ' of 'g' differ only by case or surrounding spaces"),
     "no-break space": (cell("g", "g1\N{NO-BREAK SPACE}"), "of 'g' differ only by case or surrounding spaces"),
+    **{
+        f"look-alike {text!a}": (cell("g", text, DATA.replace({"g": {"g1": "Süd 1"}})), "by invisible characters")
+        for text in (
+            "Su\u0308d 1",
+            "Süd\u00a01",
+            "Süd\t1",
+            "Süd  1",
+            "\ufeffSüd 1",
+            "\uff33üd 1",
+            "Süd 1.",
+        )
+    },
     "case of a categorical": (cell("f", "A").astype({"f": "category"}), "'A', 'a' of 'f' differ only by case"),
     "long identifiers": (DATA.assign(g=NUMBERED["g"].astype(float) + 1e17), "more digits than a float holds"),
     "empty": (DATA[:0], "does not contain any observation"),

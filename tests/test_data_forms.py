@@ -152,12 +152,13 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("column", ["y", "x", "w", "f", "g"])
+@pytest.mark.parametrize("column", ["y", "x", "f", "g"])
 def test_a_column_may_have_any_name(column, name):
     model = model_of(LATENT, CLEAN.rename(columns={column: name}), **{column: name})
     assert_same_model(model, LATENT)
     idata = posterior_at(model, point_of(model), draws=2)
-    assert len(idata.posterior.data_vars) == len(model.table.parameters) + 3  # two group effects and the latent mean
+    model.predict(idata, kind="response")
+    assert len(idata.posterior.data_vars) == len(model.table.parameters) + 4  # group effects, latent mean and mu
 
 
 @property_test

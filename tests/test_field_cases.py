@@ -22,8 +22,8 @@ def point_of(model, seed=0):
     return values | {name: 0.2 for block in model.design.blocks for name in block.pair_names()}
 
 
-def general_mean(model, name):
-    """Prior draws of the outcome's mean and of a latent value, with the parameters that made them."""
+def prior_draw(model, name):
+    """One draw of every variable in the PyMC model, which must hold `name`."""
 
     model.build()
     graph = model.backend.model
@@ -58,7 +58,7 @@ def test_a_bad_standard_error_is_refused_by_column_and_row(formula, value):
 # Units of true values
 
 
-@pytest.mark.parametrize("terms", itertools.permutations(["me(m, ms, gr=g)", "me(x, s)", "(1|g)"], 3))
+@pytest.mark.parametrize("terms", list(itertools.permutations(["me(m, ms, gr=g)", "me(x, s)", "(1|g)"])))
 def test_true_values_per_group_and_per_row_in_any_order(terms):
     model = lm.Model("b ~ " + " + ".join(terms), grouped_data([4] * 6), family="bernoulli")
     model.build()
@@ -131,12 +131,12 @@ def test_dropna_uses_one_mask_and_reports_the_count(formula):
 )
 def test_a_call_transforms_the_latent_value(term, latent, transform):
     model = lm.Model(f"y ~ 0 + {term}", DATA)
-    draw, name = general_mean(model, latent), model.design.outcome.predictors["mu"].terms[0].name
+    draw, name = prior_draw(model, latent), model.design.outcome.predictors["mu"].terms[0].name
     np.testing.assert_allclose(draw["mu"], draw[model.table.naming.of(name)] * transform(draw[latent]))
 
 
 def test_an_offset_holds_the_latent_value():
-    draw = general_mean(lm.Model("y ~ offset(me(x, s))", DATA), "x_latent")
+    draw = prior_draw(lm.Model("y ~ offset(me(x, s))", DATA), "x_latent")
     np.testing.assert_allclose(draw["mu"], draw["Intercept"] + draw["x_latent"])
 
 
@@ -152,7 +152,7 @@ def test_a_call_that_cannot_take_a_latent_value_is_refused_by_name(call, inner):
 
 @pytest.mark.parametrize(("term", "latent"), [("me(x, s)", "x_latent"), ("mi(x_gaps)", "x_gaps_latent")])
 def test_a_varying_slope_alone_enters_the_predictor(term, latent):
-    draw, g = general_mean(lm.Model(f"y ~ 1 + ({term}|g)", DATA), latent), DATA["g"]
+    draw, g = prior_draw(lm.Model(f"y ~ 1 + ({term}|g)", DATA), latent), DATA["g"]
     np.testing.assert_allclose(draw["mu"], draw["Intercept"] + draw["1|g"][g] + draw[f"{term}|g"][g] * draw[latent])
 
 

@@ -128,6 +128,8 @@ ERRORS = {
     "y ~ (1|g) + (‸1 + x|p|g)": "appears twice",
     "y ~ (1|school:cls) + (‸1|cls:school)": "appears twice",
     "y ~ x + ‸latent(mi(x), gr=g)": "mi(x) + latent(x, gr=g)",
+    "y ~ latent(k, g, trials=n) + ‸latent(k, t, trials=50)": "two different trials",
+    "y ~ latent((x + v) * w, g) + ‸latent(x + v * w, g)": "Two different variables",
     "y ~ ‸offset(x):z": "cannot be used",
     # formulae accepts these, and ignores a part of each.
     "y ~ ‸f[a]": "outcome only",

@@ -1,10 +1,8 @@
 """Refuses models that the data cannot identify, or that the library cannot honour."""
 
-from collections import Counter
-
 import numpy as np
 
-from latentmundlak.design.columns import Term, independent_columns
+from latentmundlak.design.columns import Term, independent_in_terms
 from latentmundlak.design.groups import Grouping
 from latentmundlak.design.names import error_at
 from latentmundlak.design.records import Design, Linear, Variable
@@ -155,8 +153,8 @@ def _check_one_centring(observed: Special, others: list[Special], sample: Sample
         if sample.grouping(observed.group).is_same(sample.grouping(other.group)):
             group = ":".join(observed.group or ())
             raise observed.place.error(
-                f"{observed} beside {other} mixes observed and latent centring, which estimates neither effect. Write "
-                f"{observed.x} or within({observed.x}, gr={group}, latent=True) beside the latent mean."
+                f"{observed} beside {other} mixes observed and latent centring, which estimates neither effect. "
+                f"Write {observed.x} or within({observed.x}, gr={group}, latent=True) beside the latent mean."
             )
 
 
@@ -167,7 +165,7 @@ def _check_latent_lag(lag: Special, user: Variable, lagged: Variable, sample: Sa
     if lagged is not user and (lagged.spec.own_lag or not lagged.coding.is_gaussian):
         raise lag.place.error(
             f"{lag} is not supported: the latent-centred lag of another variable needs that variable to be Gaussian "
-            f"and to have no autoregression of its own. lag({lagged.name}, ...) with dropna=True conditions on its past."
+            f"and to have no autoregression of its own. lag({lagged.name}, ...) with dropna=True conditions on it."
         )
 
 
@@ -209,8 +207,7 @@ def _check_collinearity(variable: Variable, linear: Linear) -> None:
     terms = sorted(linear.slopes, key=lambda term: bool(term.factors))
     if not terms or variable.spec.response.main is None:
         return
-    is_free = independent_columns(np.hstack([term.plug_in for term in terms]), linear.intercept is not None)
-    masks = np.split(is_free, np.cumsum([term.width for term in terms])[:-1])
+    masks = independent_in_terms(terms, linear.intercept is not None or variable.coding.is_ordinal)
     redundant = [term for term, mask in zip(terms, masks, strict=True) if not mask.all()]
     for term in (term for term in redundant if term.factors):
         _check_latent_identified(term, _partners(term, terms, linear), terms)
@@ -245,9 +242,10 @@ def _partners(term: Term, terms: list[Term], linear: Linear) -> list[str]:
     step = max(1, len(term.plug_in) // 20_000)
     columns = np.hstack([other.plug_in[::step] - other.means for other in earlier])
     target = (term.plug_in[::step] - term.means).sum(axis=1)
-    shares = np.abs(np.linalg.lstsq(columns, target)[0]) * columns.std(axis=0) / (target.std() or 1)
-    owners = np.repeat([other.name for other in earlier], [other.width for other in earlier])
-    return list(Counter(owners[shares > 1e-6].tolist())) or ["Intercept"]
+    spreads = columns.std(axis=0)
+    shares = np.abs(np.linalg.lstsq(columns / np.where(spreads > 0, spreads, 1), target / (target.std() or 1))[0])
+    owners: np.ndarray = np.repeat([other.name for other in earlier], [other.width for other in earlier])
+    return list(dict.fromkeys(owners[shares > 1e-6].tolist())) or ["Intercept"]
 
 
 def _check_group_level(variable: Variable, linear: Linear, sample: Sample) -> None:

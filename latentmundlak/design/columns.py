@@ -15,15 +15,15 @@ from formulae.terms.call_resolver import LazyCall, LazyVariable
 from formulae.utils import get_interaction_matrix
 
 from latentmundlak import adapter
-from latentmundlak.design.frame import as_levels
 from latentmundlak.design.names import check_no_r_vector, error_at
 from latentmundlak.design.sample import Rows, Sample, blamed_on, codes_among
 from latentmundlak.errors import ModelError, listing
-from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, has_latent, literal, parts
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, has_latent, literal, parts, specials
 from latentmundlak.formula.terms import FormulaeTerm, expression_of, expressions_of
 from latentmundlak.memory import require_memory
 
 MAX_BASIS = 2_000
+_CHUNK = 8_192
 
 
 @dataclass(frozen=True)
@@ -246,15 +246,30 @@ def _levels(source: FormulaeTerm, width: int, sample: Sample) -> list[Any] | Non
 def _check_finite(columns: np.ndarray, expressions: tuple[Lazy, ...], name: str, rows: Rows) -> None:
     if not np.isfinite(columns).all():
         message = f"{name} is missing or infinite in rows {rows.labels(~np.isfinite(columns).all(axis=1))}."
+        if any(special.kind == "lag" for lazy in expressions for special in specials(lazy)):
+            message += " A lag needs its group's value one step earlier, in these rows or in the training data."
         raise error_at(expressions[0], message) if expressions else ModelError(message)
 
 
-def independent_columns(columns: np.ndarray, has_intercept: bool = True) -> np.ndarray:
+def independent_columns(columns: np.ndarray) -> np.ndarray:
     """Which columns are neither constant nor, up to rounding, a combination of earlier ones."""
-    centred = columns - columns.mean(axis=0) if has_intercept else columns
-    products = centred.T @ centred
+    return _independent([columns], columns.mean(axis=0))
+
+
+def independent_in_terms(terms: list[Term], has_intercept: bool = True) -> list[np.ndarray]:
+    """The same for each of several terms, without a copy of the whole design."""
+    means = np.concatenate([term.means for term in terms]) * has_intercept
+    is_kept = _independent([term.plug_in for term in terms], means)
+    return np.split(is_kept, np.cumsum([term.width for term in terms])[:-1])
+
+
+def _independent(blocks: list[np.ndarray], means: np.ndarray) -> np.ndarray:
+    size, products = len(blocks[0]), np.zeros((len(means), len(means)))
+    for start in range(0, size, _CHUNK):
+        centred = np.concatenate([block[start : start + _CHUNK].T for block in blocks]) - means[:, None]
+        products += centred @ centred.T
     norms = np.sqrt(np.diag(products))
-    is_kept = norms > 1e-14 * math.sqrt(len(columns)) * np.abs(columns).max(axis=0, initial=0)
+    is_kept = norms > 1e-14 * math.sqrt(size) * np.abs(means)
     norms = np.where(is_kept, norms, np.inf)
     remainder = products / np.outer(norms, norms)
     factor = np.zeros_like(remainder)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
 from latentmundlak.design.names import error_at
 from latentmundlak.design.records import Block, GroupTerm, Linear, Member, Variable
@@ -53,7 +54,8 @@ def _check_identified(block: Block, variables: dict[str, Variable], sample: Samp
 
 
 def _members(variable: Variable, parameter: str, linear: Linear, effect: GroupTerm) -> list[Member]:
-    columns, outcomes = effect.term.levels or [None], variable.coefficient_levels(parameter) or [None]
+    columns: Sequence[object] = effect.term.levels or (None,)
+    outcomes: Sequence[object] = variable.coefficient_levels(parameter) or (None,)
     members = []
     for (column, level), (index, outcome) in itertools.product(enumerate(columns), enumerate(outcomes)):
         inside = ", ".join(str(part) for part in (level, outcome) if part is not None)

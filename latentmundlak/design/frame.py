@@ -135,6 +135,18 @@ def _rows_with(column: pd.Series, labels: Iterable[Any]) -> str:
     return listing(column.index[column.isin(labels)])
 
 
+def _as_seen(labels: pd.Index) -> pd.Index:
+    """Labels without the differences that a reader cannot see."""
+    if not labels.str.contains("[^!-~]").any():
+        return labels
+    visible = labels.str.normalize("NFKC").str.replace("[\u00ad\u200b\ufeff]", "", regex=True)
+    return visible.str.replace(r"\s+", " ", regex=True).str.strip()
+
+
+def _folded(labels: pd.Index) -> pd.Index:
+    return _as_seen(labels).str.lower().str.removesuffix(".")
+
+
 def check_labels(column: pd.Series, name: str, is_declared: bool) -> None:
     """Refuse labels that probably mean one thing, or a gap. `is_declared` says that the user chose these levels."""
     if (labels := _text_labels(column)) is None:
@@ -142,12 +154,13 @@ def check_labels(column: pd.Series, name: str, is_declared: bool) -> None:
     stripped = labels.str.strip()
     # A code book of single letters uses both cases on purpose.
     is_alphabet = len(labels) > 26 and labels.str.len().max() == 1
-    folded = stripped if is_declared or is_alphabet else stripped.str.lower()
+    folded = stripped if is_declared else _as_seen(labels) if is_alphabet else _folded(labels)
     if not folded.equals(labels) and (is_alike := folded.duplicated(keep=False)).any():
         raise ModelError(
             f"The labels {listing(labels[folded == folded[is_alike][0]])} of {name!r} differ only by case or "
-            "surrounding spaces. If they mean one thing, tidy them with .str.strip().str.lower(). "
-            f"If case matters, pass categorical=[{name!r}]."
+            "surrounding spaces, or by invisible characters or a final dot. If they mean one thing, tidy them, as with "
+            ".str.normalize('NFKC').str.strip().str.lower(). "
+            f"If the difference matters, pass categorical=[{name!r}]."
         )
     is_word = folded.isin(_MISSING_WORDS)
     is_gap = stripped.isin(_GAP_LABELS)
@@ -166,7 +179,7 @@ def check_new_labels(column: pd.Series, known: pd.Index, name: str) -> None:
     if (labels := _text_labels(column)) is None or not types.is_string_dtype(known):
         return
     unseen = labels.difference(known)
-    if len(unseen) and (is_alike := unseen.str.strip().str.lower().isin(known.str.strip().str.lower())).any():
+    if len(unseen) and (is_alike := _folded(unseen).isin(_folded(known.astype(str)))).any():
         raise ModelError(
             f"The labels {listing(unseen[is_alike])} of {name!r} in the new data differ from fitted ones only by case "
             "or surrounding spaces. Spell them as in the training data, or give new groups distinct labels."

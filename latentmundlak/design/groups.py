@@ -59,7 +59,7 @@ class Grouping:
     @cached_property
     def examples(self) -> np.ndarray:
         """The first row of each level."""
-        rows = np.zeros(self.size, dtype=np.intp)
+        rows: np.ndarray = np.zeros(self.size, dtype=np.intp)
         rows[self.codes[::-1]] = np.arange(len(self.codes))[::-1]
         return rows
 

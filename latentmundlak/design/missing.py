@@ -18,7 +18,7 @@ type Need = tuple[Lazy, str, np.ndarray | bool]
 def complete_rows(sample: Sample, variables: dict[str, VariableSpec], dropna: bool) -> np.ndarray:
     """The rows that have every value that they need. Unless `dropna`, any other row is an error."""
     needs = [need for spec in variables.values() for need in _needs(sample, spec) if need[1] in sample.frame.columns]
-    is_complete = np.ones(sample.size, dtype=bool)
+    is_complete: np.ndarray = np.ones(sample.size, dtype=bool)
     for lazy, name, needed in needs:
         column = sample.column(name)
         if column.dtype.kind == "f" and (is_infinite := np.isinf(column.to_numpy()) & needed).any():
@@ -66,7 +66,7 @@ def selected_rows(sample: Sample, variable: VariableSpec) -> np.ndarray | None:
     values = sample.all_rows.numbers(flag, f"The flag of subset({flag})")
     if (is_odd := ~np.isin(values, (0, 1))).any():
         raise error_at(flag, f"subset({flag}) must be true or false; it is not in rows {sample.row_labels(is_odd)}.")
-    if not values.any() and not sample.is_new:
+    if not values.any() and not (sample.is_new and variable.unit):  # new rows may ask for fitted values only
         raise error_at(flag, f"subset({flag}) selects no row.")
     return np.flatnonzero(values)
 

@@ -12,7 +12,7 @@ from formulae.transforms import TRANSFORMS
 from scipy import special
 
 from latentmundlak import adapter
-from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, column_names, parts, python_spelling
 from latentmundlak.formula.syntax import Place
 
@@ -57,6 +57,7 @@ def check_names(expression: Lazy, data: pd.DataFrame, env: Environment, paramete
     def require(name: str, part: Lazy) -> None:
         if name not in data.columns and name not in parameters:
             hint = python_spelling(name) or _hint(name, data) or near_miss(name, [*data.columns, *parameters])
+            hint = hint or f" Its columns are {listing(data.columns, 8)}."
             raise error_at(part, f"{name!r} is not a column of the data.{hint}")
 
     for part in parts(expression):

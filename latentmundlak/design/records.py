@@ -162,7 +162,7 @@ class Design:
         """Every grouping that has effects or latent values."""
         keys = [effect.group for _, _, linear in self.linear_predictors() for effect in linear.effects]
         for spec in (variable.spec for variable in self.variables.values()):
-            keys += [*spec.mean_groups, *filter(None, [spec.unit, spec.own_lag and spec.own_lag.group])]
+            keys += [*spec.mean_groups, *filter(None, [spec.unit, spec.own_lag.group if spec.own_lag else None])]
         return list(dict.fromkeys(keys))
 
     def columns(self) -> list[str]:

@@ -159,7 +159,9 @@ def _usual_family(spec: VariableSpec, values: Any, sample: Sample) -> str:
     if spec.additions.measurement_se is not None or spec.additions.residual_se is not None:
         return "gaussian"
     if not isinstance(values, pd.Categorical):
-        return "bernoulli" if np.ndim(values) == 1 and len(pd.unique(values)) == 2 else "gaussian"
+        numbers = np.asarray(values)
+        is_two_valued = numbers.ndim == 1 and ((numbers == numbers.min()) ^ (numbers == numbers.max())).all()
+        return "bernoulli" if is_two_valued else "gaussian"
     if len(values.categories) == 2:
         return "bernoulli"
     is_ordered = spec.name in sample.frame.columns and getattr(sample.frame[spec.name].dtype, "ordered", False)
@@ -191,7 +193,7 @@ def _observed_rows(spec: VariableSpec, rows: Rows) -> np.ndarray | None:
     """Those of the rows in which the variable was measured. None stands for every row of the sample."""
     sample = rows.sample
     names = [name for name in column_names(spec.response.expression) if name in sample.frame.columns]
-    is_observed = np.ones(rows.size, dtype=bool)
+    is_observed: np.ndarray = np.ones(rows.size, dtype=bool)
     for name in names:
         is_observed &= ~rows.pick(sample.gaps(name))
     if spec.additions.measurement_se is not None:
@@ -210,7 +212,7 @@ def measurements_of(spec: VariableSpec, coding: Coding, sample: Sample, is_read:
         for lazy in filter(None, [spec.response.expression, additions.measurement_se]):
             sample.require(column_names(lazy), complete=False)
         measured = sample.rows(_observed_rows(spec, rows))
-    observed = np.zeros(sample.size, dtype=bool)
+    observed: np.ndarray = np.zeros(sample.size, dtype=bool)
     observed[slice(None) if measured.selected is None else measured.selected] = True
     observed = observed if spec.unit is None else rows.pick(observed)
     places = np.flatnonzero(observed)

@@ -44,7 +44,7 @@ class Sample:
     def cached[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._cache:
             self._cache[key] = compute()
-        return self._cache[key]  # type: ignore[no-any-return]
+        return self._cache[key]
 
     def rows(self, index: np.ndarray | None) -> Rows:
         return self.all_rows if index is None else Rows(self, index)

@@ -6,7 +6,7 @@ import numpy as np
 from formulae import terms as formulae_terms
 from formulae.terms.call_resolver import LazyVariable
 
-from latentmundlak.design.columns import Term, evaluate_terms, independent_columns, intercept
+from latentmundlak.design.columns import Term, evaluate_terms, independent_in_terms, intercept
 from latentmundlak.design.records import GroupTerm, Linear, Nonlinear, Variable
 from latentmundlak.design.sample import Rows, Sample
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, operands, parts, specials
@@ -83,7 +83,7 @@ def _exposure_groups(variable: Variable, variables: dict[str, Variable], sample:
         grouping, measured = sample.grouping(key), variable.measurements(sample)
         if spec.unit is None:
             rows = np.flatnonzero(measured.observed)
-            has_replicates = grouping.varies(measured.primary[rows], rows).any()
+            has_replicates = bool(grouping.varies(measured.primary[rows], rows).any())
         else:
             has_replicates = _is_nested(spec.unit, key, sample) and not _is_nested(key, spec.unit, sample)
         if has_replicates and not any(grouping.is_same(sample.grouping(group)) for group in groups):
@@ -200,6 +200,5 @@ def _on_rows(term: Term, rows: Rows) -> Term:
 def _without_redundant(terms: list[Term]) -> list[Term]:
     if not terms:
         return []
-    is_kept = independent_columns(np.hstack([term.plug_in for term in terms]))
-    masks = np.split(is_kept, np.cumsum([term.width for term in terms])[:-1])
+    masks = independent_in_terms(terms)
     return [term if term.factors else term.keeping(mask) for term, mask in zip(terms, masks, strict=True) if mask.any()]

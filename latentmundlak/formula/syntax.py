@@ -50,6 +50,8 @@ class Place:
 class _Scanner(Scanner):
     """Adds positions, `||`, exponents in numbers and names that start with an underscore."""
 
+    current: int
+
     def add_token(self, kind: str, literal: Any = None) -> None:
         if kind == "NUMBER" and literal > sys.float_info.max:
             raise Place(self.code, self.start).error("This number is too large.")

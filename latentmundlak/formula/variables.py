@@ -59,6 +59,8 @@ def variables_of(description: Description) -> dict[str, VariableSpec]:
                 raise special.place.error(f"{special} is in the formula of {response.name} itself, which is a cycle.")
             unwritten = VariableSpec(ResponseSpec(special.variable, single_term(special.x)))
             variable = variables.get(special.variable, unwritten)
+            if exact_text(variable.response.expression) != exact_text(special.x):
+                raise special.place.error(f"Two different variables are both named {variable.name}. Make one a column.")
             if special.uses_latent_mean:
                 variables[special.variable] = _with_mean(variable, special)
             else:
@@ -86,6 +88,8 @@ def _with_mean(variable: VariableSpec, special: Special) -> VariableSpec:
             raise special.place.error(f"{variable.name} is given two families; keep one.")
         response = replace(response, family=response.family or special.family)
     if special.trials is not None:
+        if _value_text(response.additions.trials or special.trials) != _value_text(special.trials):
+            raise special.place.error(f"{variable.name} is given two different trials; keep one.")
         additions = replace(response.additions, trials=special.trials)
         response = replace(response, additions=additions, family=response.family or "binomial")
     assert special.group is not None
@@ -122,14 +126,14 @@ def _with_true_value(variable: VariableSpec, special: Special) -> VariableSpec:
 
 def _check_same_use(first: Special, special: Special) -> None:
     def identity(use: Special) -> tuple[object, ...]:
-        return use.kind, use.group, use.idx, _se_text(use.se)
+        return use.kind, use.group, use.idx, _value_text(use.se)
 
     if identity(first) != identity(special):
         raise special.place.error(f"{first} and {special} give {first.variable} two different true values; keep one.")
 
 
-def _se_text(se: Lazy | None) -> object:
-    return se.value if isinstance(se, LazyValue) else se and exact_text(se)
+def _value_text(lazy: Lazy | None) -> object:
+    return lazy.value if isinstance(lazy, LazyValue) else lazy and exact_text(lazy)
 
 
 def _check_units(variable: VariableSpec) -> None:
