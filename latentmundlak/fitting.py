@@ -5,14 +5,10 @@ import xarray as xr
 from latentmundlak.backend import Backend, potential_names
 from latentmundlak.design.checks import check_support
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.expression import walk
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.results.tree import tree_of
 from latentmundlak.sampling import nuts, priors, with_pymc
 from latentmundlak.sampling.settings import Settings
-
-# Past this size, a collapsed density takes longer to compile than one of Bambi's own formulas takes to sample.
-MOST_NODES = 250
 
 
 def sampled(
@@ -22,7 +18,8 @@ def sampled(
     if collapse and obstacle:
         raise ModelError(f"collapse=True is not possible with {obstacle}. Leave it out.")
     if collapse is None:
-        collapse = not obstacle and _collapsing_pays(table, backend, settings)
+        collapse = not obstacle and settings.method != "laplace"
+        collapse &= settings.method == "nutpie" or not table.design.is_plain
     plan = backend.plans(collapse)
     check_support(table.design.outcome, table.design.sample)
     is_ours = settings.method == "nutpie" and not (settings.for_pymc or backend.potentials or obstacle)
@@ -33,14 +30,6 @@ def sampled(
     else:
         raw = with_pymc.sample(plan, backend.model, backend.general[1], settings)
     return tree_of(plan, raw, settings.seed, omit_offsets)
-
-
-def _collapsing_pays(table: ParameterTable, backend: Backend, settings: Settings) -> bool:
-    if settings.method == "laplace":
-        return False
-    if not table.design.is_plain:
-        return True
-    return settings.method == "nutpie" and len(list(walk([backend.plans(True).density.total()]))) <= MOST_NODES
 
 
 def _needs_general(table: ParameterTable, backend: Backend, settings: Settings) -> str | None:

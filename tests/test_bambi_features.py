@@ -319,13 +319,3 @@ def test_nutpie_through_pymc_honours_a_potential():
     np.testing.assert_allclose(idata.posterior["x"], 5, atol=0.01)
     assert idata.posterior["bs(z, df=4)"].dims == ("chain", "draw", "bs(z, df=4)_dim")
     assert idata.warmup_posterior.sizes["draw"] == 300
-
-
-@pytest.mark.parametrize(("formula", "is_collapsed"), [("y ~ x + (x|g)", True), ("y ~ x + (h + x + z|g)", False)])
-def test_many_group_slopes_are_sampled_rather_than_compiled_for_minutes(monkeypatch, formula, is_collapsed):
-    def report(plan, settings):
-        raise InterruptedError(plan.collapse)
-
-    monkeypatch.setattr("latentmundlak.sampling.nuts.sample", report)
-    with pytest.raises(InterruptedError, match=str(is_collapsed)):
-        lm.Model(formula, make_data()).fit()
