@@ -273,6 +273,8 @@ def test_a_gaussian_process_takes_stan_text():
     [
         ("y ~ x + a", "gaussian", [set_prior("", lb=2)]),
         ("y ~ x + a", "gaussian", [set_prior("", ub=-2)]),
+        ("y ~ x + a + (a|g)", "gaussian", [set_prior("normal(0, 2)", ub=1), set_prior("normal(1, 2)", "sd")]),
+        ("truncated(y, -10) ~ x", "gaussian", None),
         ("rank ~ x", "cumulative", [set_prior("normal(0, 2)", "Intercept")]),
         ("rank ~ x", "cumulative", [set_prior("normal(0, 2)", "Intercept", lb=-3, ub=3)]),
         ("rank ~ x", "cumulative", {"threshold": "student_t(3, 0, 2.5)"}),
@@ -288,6 +290,7 @@ def test_the_sampler_can_start_inside_the_priors_range(formula, family, priors):
     graph = model.backend.model
     with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
         assert np.isfinite(graph.compile_logp()(graph.initial_point(0)))
+        assert np.isfinite(graph.compile_dlogp()(graph.initial_point(0))).all()
 
 
 @pytest.mark.parametrize(
