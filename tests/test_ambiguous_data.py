@@ -112,3 +112,10 @@ def test_collinear_columns_are_kept_and_named(latent):
         model = lm.Model("y ~ x + w + k + total" + latent, DATA.eval("total = w + 2 * k"))
     assert caught[0].filename == __file__
     assert {"w", "k", "total"} <= set(model.table.slots)
+
+
+def test_a_constant_binary_outcome_is_refused_unless_bambi_accepts_the_formula():
+    with pytest.warns(UserWarning, match="y is constant"):
+        lm.Model("y ~ x", DATA.assign(y=0), family="bernoulli")
+    with pytest.raises(lm.ModelError, match="y is constant"):
+        lm.Model("y ~ latent(x, gr=g)", DATA.assign(y=0), family="bernoulli")

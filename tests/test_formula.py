@@ -30,6 +30,7 @@ GRAMMAR = {
     "y ~ x + z": "1; x; z",
     "(y ~ x)": "1; x",
     "y ~\n  x +\N{NO-BREAK SPACE}z": "1; x; z",
+    "y ~ 0": "",
     "y ~ 0 + x": "x",
     "y ~ -1 + x": "x",
     "y ~ x - 1": "x",
@@ -131,6 +132,7 @@ ERRORS = {
     "y ~ latent(k, g, trials=n) + ‸latent(k, t, trials=50)": "two different trials",
     "y ~ latent((x + v) * w, g) + ‸latent(x + v * w, g)": "Two different variables",
     "y ~ ‸offset(x):z": "cannot be used",
+    "y ~ z:‸hsgp(x, m=5, c=2)": "cannot be used",
     # formulae accepts these, and ignores a part of each.
     "y ~ ‸f[a]": "outcome only",
     "y ~ (1|‸f[a])": "outcome only",
@@ -176,6 +178,7 @@ LIMITS = {
     "power": (f"y ~ ({many(100)})**999999999", "1,000 terms"),
     "groups": (f"y ~ ({many(40)}|{many(40)})", "1,000 terms"),
     "interaction": ("y ~ " + many(11, ":"), "at most 10"),
+    "arguments": ("y ~ c(" + "x," * 20_000 + "x)", "at most 500 arguments"),
     "number": (f"y ~ me(x, {'9' * 400})", "too large"),
     "tower": ("y ~ I(x + 9**(9**(9**9)))", "cannot be evaluated"),
     "basis": ("y ~ bs(x, df=999999999)", "2,000 basis functions"),

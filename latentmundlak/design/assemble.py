@@ -148,7 +148,7 @@ def _used_as_values(specs: Iterable[VariableSpec]) -> set[str]:
     """The columns that stand somewhere other than as a group or inside C()."""
     names = set()
     for lazy in (lazy for spec in specs for lazy in _value_expressions(spec.response)):
-        names |= {part.name for part in parts(lazy) if isinstance(part, LazyVariable) and part not in _boxed(lazy)}
+        names |= {part.name for part in parts(lazy) if isinstance(part, LazyVariable)} - {b.name for b in _boxed(lazy)}
     return names
 
 

@@ -30,8 +30,12 @@ def check_variable(variable: Variable, variables: dict[str, Variable], sample: S
     spec, coding, measured = variable.spec, variable.coding, variable.measurements(sample)
     lazy, additions, family = spec.response.expression, spec.additions, coding.family.name
     values = measured.primary[measured.observed]
-    if np.ptp(values) == 0 and coding.wrapper is None and (not is_plain or coding.builtin in ("gaussian", "t")):
-        raise error_at(lazy, f"{spec.name} is constant: it has the same value in every row, so it cannot be modelled.")
+    if np.ptp(values) == 0 and coding.wrapper is None:
+        message = f"{spec.name} is constant: it has the same value in every row"
+        if not is_plain or coding.builtin in ("gaussian", "t"):
+            raise error_at(lazy, f"{message}, so it cannot be modelled.")
+        if measured.values.ndim == 1:  # Bambi accepts it, and a count of zeros still bounds a rate
+            warn(f"{message}, so it says little about any predictor.")
     is_continuous = coding.builtin in SUPPORT and coding.wrapper is None
     if additions.measurement_se is not None and not is_continuous:
         raise error_at(lazy, f"A measurement error needs a continuous family, but {spec.name} is {family}.")

@@ -123,10 +123,8 @@ def evaluate_terms(sources: Iterable[FormulaeTerm], rows: Rows) -> list[Term]:
     except ModelError:
         raise
     except (IndexError, KeyError, TypeError, ValueError) as error:
-        raise ModelError(
-            f"The terms {listing(term.name for term in model.terms)} cannot be coded together "
-            f"({type(error).__name__}: {error}). Write main effects before their interactions, and each term once."
-        ) from error
+        cause = error if isinstance(error, ValueError) else "write each term once, and main effects first"
+        raise ModelError(f"The terms {listing(term.name for term in model.terms)} cannot be coded: {cause}.") from error
     return [_term(source, rows) for source in model.common_terms]
 
 
@@ -153,7 +151,8 @@ def _set_type(source: FormulaeTerm, rows: Rows) -> None:
     width = 1
     for component, lazy in zip(source.components, expressions, strict=True):
         values = component._intermediate_data
-        if component.kind == "proportion" or (component.kind == "offset" and len(expressions) > 1):
+        stands_alone = component.kind == "offset" or adapter.is_hsgp(formulae_terms.Term(component))
+        if component.kind == "proportion" or (stands_alone and len(expressions) > 1):
             raise error_at(lazy, f"{lazy} cannot be used in this term.")
         if component.kind == "numeric" and (np.ndim(values) not in (1, 2) or len(values) != rows.size):
             check_no_r_vector(lazy)

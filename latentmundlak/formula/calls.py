@@ -16,6 +16,7 @@ from latentmundlak.formula.syntax import Place, Syntax, is_operation, name_of, p
 type Lazy = Any  # formulae's lazy classes share no base
 type GroupKey = tuple[str, ...]
 
+MAX_ARGUMENTS = 500
 SCALES = ("link", "response", "sd")
 
 # Each special term's arguments in order, and how many of them are required.
@@ -125,6 +126,8 @@ class LazyResolver(CallResolver):
     def visitCallExpr(self, tree: Syntax) -> Lazy:
         if not isinstance(tree.callee, expr.Variable) or tree.callee.level is not None:
             raise place_of(tree).error("Only a function's name can be called. Is a '+' or '*' missing?")
+        if len(tree.args) > MAX_ARGUMENTS:
+            raise place_of(tree).error(f"A call takes at most {MAX_ARGUMENTS} arguments.")
         keywords = [argument for argument in tree.args if isinstance(argument, expr.Assign)]
         seen = set()
         for keyword in keywords:

@@ -304,8 +304,6 @@ def linear_spec(tree: Syntax, shadowed: frozenset[str]) -> LinearSpec:
             raise place_of(tree).error("Put '0 +' at the start of the terms to leave out the intercept.")
         if len(getattr(term, "components", ())) > MAX_INTERACTION:
             raise place_of(tree).error(f"An interaction joins at most {MAX_INTERACTION} terms.")
-    if not model.terms:
-        raise place_of(tree).error("The formula has no term left. For an intercept alone, write '~ 1'.")
     effects = _separated([term.expr for term in model.group_terms])
     group = [
         GroupTermSpec(effect, term.factor, resolver.labels[term.name])
