@@ -1,0 +1,7 @@
+"""Simulated data whose truth is known, and studies of estimators on it."""
+
+from latentmundlak.studies.designs import confounded_groups, siblings
+from latentmundlak.studies.performance import Study
+from latentmundlak.studies.replication import study
+
+__all__ = ["Study", "confounded_groups", "siblings", "study"]

@@ -1,0 +1,133 @@
+"""What a comparison asks: the effect of which exposure, in which groups, beside which other terms."""
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latentmundlak.design.columns import Term, independent_columns
+from latentmundlak.design.groups import Grouping
+from latentmundlak.design.records import Design, Linear
+from latentmundlak.errors import ModelError, listing, near_miss
+from latentmundlak.formula.calls import GroupKey
+from latentmundlak.formula.containers import Formulas
+from latentmundlak.model import Model
+from latentmundlak.recipe import formulas_of
+
+
+@dataclass(eq=False)
+class Question:
+    formula: Any
+    data: pd.DataFrame
+    exposure: str
+    group: str
+    arguments: dict[str, Any] = field(default_factory=dict)  # of every Model
+
+    def check(self) -> None:
+        """Refuse what no rung could fit."""
+        for name, value in (("exposure", self.exposure), ("group", self.group)):
+            if not isinstance(value, str) or "`" in value:
+                raise ModelError(f"{name}= is the name of a column, without back-quotes, not {value!r}.")
+        for name, column in (("exposure", self.exposure), *(("group", column) for column in self.key)):
+            if column not in self.data.columns:
+                hint = near_miss(column, self.data.columns) or f" The columns are {listing(self.data.columns, 10)}."
+                raise ModelError(f"{name}= names {column!r}, which is not a column.{hint}")
+        if self.exposure in self.key:
+            raise ModelError(f"{self.exposure!r} cannot be both the exposure and the group.")
+        _check_is_naive(self.model().design, self.exposure, self.key)
+        if not self.grouping.varies(self.term.plug_in).any():
+            raise ModelError(
+                f"{self.exposure!r} does not vary within the groups of {self.group!r}, so it has no within effect."
+            )
+
+    @property
+    def key(self) -> GroupKey:
+        return (self.group,) if self.group in self.data.columns else tuple(self.group.split(":"))
+
+    @property
+    def x(self) -> str:
+        return quoted(self.exposure)
+
+    @property
+    def gr(self) -> str:
+        return ":".join(map(quoted, self.key))
+
+    def formulas(self, addition: str = "") -> Formulas:
+        """The user's formula, with more text at the end of the outcome's."""
+        formulas = formulas_of(self.formula)
+        outcome, *others = formulas.responses
+        return replace(formulas, responses=(replace(outcome, text=f"{outcome.text} {addition}".rstrip()), *others))
+
+    def model(self, formula: Any = None, data: pd.DataFrame | None = None) -> Model:
+        formula = self.formulas() if formula is None else formula
+        return Model(formula, self.data if data is None else data, **self.arguments)
+
+    @cached_property
+    def multilevel(self) -> Design:
+        """It holds the rows that every grouped rung uses."""
+        return self.model(self.formulas(f"+ (1|{self.gr})")).design
+
+    @property
+    def grouping(self) -> Grouping:
+        return self.multilevel.sample.grouping(self.key)
+
+    @property
+    def term(self) -> Term:
+        return next(term for term in mean_predictor(self.multilevel).slopes if is_column(term, self.exposure))
+
+    def unused_name(self, name: str) -> str:
+        taken = {*self.data.columns, *re.findall(r"\w+", " ".join(self.formulas().get_all_formulas()))}
+        while name in taken:
+            name += "_"
+        return name
+
+
+def quoted(name: str) -> str:
+    is_bare = re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) and name not in ("True", "False", "None")
+    return name if is_bare else f"`{name}`"
+
+
+def mean_predictor(design: Design) -> Linear:
+    """The outcome's linear predictor; an empty one if its formula is non-linear."""
+    predictor = design.outcome.predictors[design.outcome.parent]
+    return predictor if isinstance(predictor, Linear) else Linear("", [], [])
+
+
+def is_column(term: Term, name: str) -> bool:
+    return len(term.expressions) == 1 and term.special is None and term.name in (name, f"C({name})")
+
+
+def identified_within(design: Design, key: GroupKey, exposures: Any) -> dict[str, np.ndarray]:
+    """Which columns of each slope still have variation of their own once every group has a free intercept."""
+    terms = sorted(mean_predictor(design).slopes, key=lambda term: not any(is_column(term, x) for x in exposures))
+    grouping, found = design.sample.grouping(key), {}
+    candidates = [term for term in terms if grouping.varies(term.plug_in).any()]
+    if candidates:
+        columns = np.hstack([term.plug_in for term in candidates])
+        deviations = (columns - grouping.means(columns)[grouping.codes]) * grouping.varies(columns).any(axis=0)
+        parts = np.split(independent_columns(deviations), np.cumsum([term.width for term in candidates])[:-1])
+        found = {term.name: part for term, part in zip(candidates, parts, strict=True)}
+    return {term.name: found.get(term.name, np.zeros(term.width, dtype=bool)) for term in terms}
+
+
+def _check_is_naive(design: Design, exposure: str, key: GroupKey) -> None:
+    linear = mean_predictor(design)
+    if not any(is_column(term, exposure) and term.name == exposure for term in linear.slopes):
+        raise ModelError(
+            f"The exposure {exposure!r} is not a term of the formula. Write the naive model, as in "
+            f"'Y ~ {quoted(exposure)} + Z'; to transform the exposure, make that a column."
+        )
+    added = [effect.name for effect in linear.effects if effect.group == key]
+    for term in linear.slopes:
+        special = term.special
+        is_mean = special is not None and special.variable == exposure and special.group == key
+        if (is_mean and special is not None and special.kind != "lag") or tuple(term.names()) == key:
+            added.append(term.name)
+    if added:
+        raise ModelError(
+            f"Leave {listing(added)} out of the formula: each rung adds its own terms for the groups. "
+            "A model of your own can join them through models=."
+        )

@@ -1,0 +1,62 @@
+"""Fits one estimator, so that its failure stops no other."""
+
+import inspect
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pymc as pm
+import xarray as xr
+
+from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.model import Model
+from latentmundlak.sampling.settings import settings_of
+from latentmundlak.studies.ladder import Estimator
+from latentmundlak.studies.quantities import FAILED, Row, empty_row, rows_of
+from latentmundlak.studies.question import Question
+
+_MODEL_ARGUMENTS = set(inspect.signature(Model.__init__).parameters) - {"self", "formula", "data", "priors"}
+_FIT_ARGUMENTS = {
+    *inspect.signature(Model.fit).parameters,
+    *inspect.signature(pm.sample).parameters,
+    *("target_accept", "max_treedepth"),
+} - {"self", "kwargs", "model", "file", "file_refit"}
+
+
+@dataclass
+class Result:
+    rows: list[Row]
+    seconds: float
+    idata: xr.DataTree | None = None
+
+    @classmethod
+    def failure(cls, error: Exception, seconds: float = 0.0) -> "Result":
+        message = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
+        return cls([empty_row("within", "effect", FAILED, message)], seconds)
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments of `Model`, and those of `fit`. A fault in the latter would fail every fit, so it is raised."""
+    known = _MODEL_ARGUMENTS | _FIT_ARGUMENTS
+    if unknown := [name for name in options if name not in known]:
+        raise ModelError(f"{unknown[0]}= is not an argument that every model can take.{near_miss(unknown[0], known)}")
+    fit = {name: value for name, value in options.items() if name not in _MODEL_ARGUMENTS}
+    sizes = (fit.get("draws", 1000), fit.get("tune"), fit.get("chains"), fit.get("cores"))
+    settings = settings_of(fit.get("inference_method", "nutpie"), *sizes, 0, False, fit.get("nuts"), {})
+    if settings.method == "vi":
+        raise ModelError("A comparison needs draws, which inference_method='vi' does not return. Use the default.")
+    return {name: value for name, value in options.items() if name in _MODEL_ARGUMENTS}, fit
+
+
+def run(estimator: Estimator, question: Question, options: Mapping[str, Any]) -> Result:
+    started = time.perf_counter()
+    try:
+        # The rows carry the diagnostics instead of a warning.
+        idata = estimator.model.fit(**{"progressbar": False, **options, "compute_convergence_checks": False})
+        seconds = time.perf_counter() - started
+        return Result(
+            rows_of(estimator, estimator.model.read(idata), [question.exposure], question.key), seconds, idata
+        )
+    except Exception as error:
+        return Result.failure(error, time.perf_counter() - started)
