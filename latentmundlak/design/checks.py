@@ -90,10 +90,7 @@ def _check_latent_mean(variable: Variable, special: Special, sample: Sample) -> 
         rows = np.flatnonzero(measured.observed)
         if not has_trials:
             _check_replicates(special, measured.primary[rows, None], rows, grouping)
-            _check_means_differ(special, measured.primary[rows], rows, grouping)
-        means = grouping.means(measured.primary[rows], rows)
-        if means.std() <= 1e-9 * measured.primary[rows].std():
-            raise special.place.error(f"{special} is not identified: {variable.name} has the same mean in every group.")
+        _check_means_differ(special, measured.primary[rows], rows, grouping)
 
 
 def _check_replicates(special: Special, columns: np.ndarray, rows: np.ndarray | None, grouping: Grouping) -> None:
@@ -112,8 +109,8 @@ def _check_replicates(special: Special, columns: np.ndarray, rows: np.ndarray | 
 def _check_means_differ(special: Special, values: np.ndarray, rows: np.ndarray | None, grouping: Grouping) -> None:
     if (np.ptp(grouping.means(values, rows), axis=0) <= 1e-9 * np.ptp(values, axis=0)).all():
         raise special.place.error(
-            f"{special} is refused: {special.x} has the same mean in every group of {grouping.name}, as time has in "
-            f"a balanced panel. Use {special.x} as it is."
+            f"{special} is not identified: {special.x} has the same mean in every group of {grouping.name}, as time "
+            f"has in a balanced panel. Use {special.x} as it is."
         )
 
 

@@ -139,7 +139,7 @@ def _as_seen(labels: pd.Index) -> pd.Index:
     """Labels without the differences that a reader cannot see."""
     if not labels.str.contains("[^!-~]").any():
         return labels
-    visible = labels.str.normalize("NFKC").str.replace("[\u00ad\u200b\ufeff]", "", regex=True)
+    visible = labels.str.normalize("NFKC").str.replace("[\\x00\u00ad\u200b\ufeff]", "", regex=True)
     return visible.str.replace(r"\s+", " ", regex=True).str.strip()
 
 
