@@ -16,6 +16,7 @@ from bambi import (
     math,
 )
 
+from latentmundlak.adapter import families
 from latentmundlak.datasets import load_data
 from latentmundlak.errors import ConvergenceWarning, ModelError
 from latentmundlak.formula.containers import bf, lf, nlf, set_mecor, set_rescor
@@ -44,6 +45,7 @@ __all__ = [
     "compare",
     "compare_estimators",
     "config",
+    "families",
     "get_prior",
     "interpret",
     "lf",

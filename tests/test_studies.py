@@ -1,0 +1,130 @@
+"""Comparisons, simulated designs and studies, against least squares and closed forms."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+
+import latentmundlak as lm
+from latentmundlak.design.groups import Grouping
+from latentmundlak.studies.ladder import standard_errors
+
+plt.switch_backend("agg")
+SMALL = {"conditions": {"groups": 40}, "estimators": ["mundlak"], "chains": 2, "draws": 100, "progressbar": False}
+
+
+def halved(values):
+    return values / 2
+
+
+@pytest.fixture(scope="module")
+def data():
+    return lm.simulate.siblings(seed=1).rename(columns={"X": "my $x$", "id": "family id"})
+
+
+@pytest.fixture(scope="module")
+def comparison(data):
+    options = {"rungs": ["fixed", "mundlak", "latent"], "models": {"broken": "Y ~ absent"}, "random_seed": 1}
+    return lm.compare_estimators("Y ~ `my $x$` + halved(Z)", data, "my $x$", "family id", **options)
+
+
+@pytest.fixture(scope="module")
+def serial():
+    return lm.simulate.study(replications=4, workers=1, **SMALL)
+
+
+def assert_same(one, other):
+    pd.testing.assert_frame_equal(one.estimates.drop(columns="seconds"), other.estimates.drop(columns="seconds"))
+
+
+def test_within_effects_match_least_squares_on_deviations(data, comparison):
+    columns = data[["my $x$", "Y"]]
+    x, y = (columns - columns.groupby(data["family id"]).transform("mean")).to_numpy().T
+    means = comparison.table().set_index(["quantity", "estimator"])["mean"]
+    assert means["within"][["fixed", "mundlak"]].to_numpy() == pytest.approx(x @ y / (x @ x), abs=0.01)
+    assert means["contextual", "latent"] == pytest.approx(3, abs=0.6)
+
+
+def test_what_is_missing_is_marked(comparison):
+    status = comparison.table().set_index(["estimator", "quantity"])["status"]
+    assert set(status["fixed"][["contextual", "halved(Z)"]]) == {"not identified"}
+    assert set(status["broken"]) == {"failed"}
+
+
+def test_any_fits_give_the_same_rows(comparison):
+    again = lm.compare({"latent": comparison.fits["latent"]}).table().set_index("quantity")["mean"]
+    assert again.to_dict() == comparison.table().query("estimator == 'latent'").set_index("quantity")["mean"].to_dict()
+
+
+def test_plot_draws_the_truth(comparison):
+    figure = comparison.plot({"within": 1, "contextual": 3})
+    figure.canvas.draw()
+    dashed = [[line.get_xdata()[0] for line in axes.lines if line.get_linestyle() == "--"] for axes in figure.axes]
+    assert dashed == [[1], [3], []]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"exposure": "W"},
+        {"exposure": "Z"},
+        {"group": "W"},
+        {"rungs": ["latnet"]},
+        {"priors": {"W": "normal(0, 1)"}},
+        {"drws": 5},
+    ],
+)
+def test_bad_input_is_refused_before_any_fit(change, monkeypatch):
+    monkeypatch.setattr(lm.Model, "fit", lambda *args, **kwargs: pytest.fail("fitted"))
+    with pytest.raises(lm.ModelError):
+        lm.compare_estimators(
+            "Y ~ X + Z", lm.simulate.siblings(20, seed=1), **{"exposure": "X", "group": "id", **change}
+        )
+
+
+def test_standard_errors_of_pairs_ties_and_singletons():
+    errors = standard_errors(np.array([0.0, 2, 5, 5, 9]), Grouping.of("g", [pd.Series([1, 1, 2, 2, 3])]))
+    assert errors == pytest.approx([1, 0, 1])
+
+
+def test_simulated_data_has_the_stated_structure():
+    data = lm.simulate.siblings(50_000, 2, icc=0.2, trait_correlation=0.6, seed=1)
+    slopes = np.linalg.lstsq(data[["X", "Ug", "Z"]].assign(one=1), data["Y"])[0]
+    assert slopes == pytest.approx([1, 3, -0.5, -2], abs=0.04)
+    assert (data["Ug"].var() / data["X"].var(), data["Ug"].corr(data["Z"])) == pytest.approx((0.2, 0.6), abs=0.01)
+    truth = lm.simulate.siblings(exposure_family="bernoulli").attrs["truth"]
+    assert truth["contextual per logit"] == pytest.approx(3.6, abs=0.05)
+
+
+def test_measures_follow_their_definitions(serial):
+    errors = serial.estimates.query("quantity == 'contextual'")["mean"].to_numpy() - 3
+    row = serial.table().set_index("quantity").loc["contextual"]
+    expected = [errors.mean(), errors.std(ddof=1) / 2, np.sqrt((errors**2).mean())]
+    assert list(row[["bias", "bias_mcse", "rmse"]]) == pytest.approx(expected)
+
+
+def test_a_study_resumes_after_a_torn_write(serial, tmp_path):
+    file = tmp_path / "study.jsonl"
+    first = lm.simulate.study(replications=3, workers=1, file=file, **SMALL)
+    file.write_bytes(file.read_bytes()[:-20])
+    resumed = lm.simulate.study(replications=4, workers=1, file=file, **SMALL)
+    assert_same(resumed, serial)
+    assert list(resumed.estimates["seconds"].unique()[:2]) == list(first.estimates["seconds"].unique()[:2])
+
+
+def test_joblib_workers_change_nothing(serial):
+    assert_same(lm.simulate.study(replications=4, workers=2, **SMALL), serial)
+
+
+def test_a_dask_cluster_changes_nothing(serial):
+    distributed = pytest.importorskip("distributed")
+    addresses = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, **addresses) as cluster,
+        cluster.get_client() as client,
+    ):
+        assert_same(lm.simulate.study(replications=4, client=client, **SMALL), serial)
