@@ -1,4 +1,4 @@
-"""Partial pooling of tadpole survival in 48 tanks, after Richard McElreath's Statistical Rethinking 2023, lecture 12."""
+"""Partial pooling of tadpole survival in 48 tanks, after McElreath's Statistical Rethinking 2023, lecture 12."""
 
 import matplotlib.pyplot as plt
 import numpy as np

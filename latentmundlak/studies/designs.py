@@ -62,7 +62,7 @@ class Process:
     def frame(self, codes: np.ndarray, groups: int, generator: np.random.Generator) -> pd.DataFrame:
         trait, own, intercepts = generator.standard_normal((3, groups))[:, codes]
         confound = self.confound(trait, own)
-        exposure: np.ndarray = generator.normal(confound)
+        exposure: Any = generator.normal(confound)
         if self.exposure_family == "bernoulli":
             exposure = generator.binomial(1, expit(exposure))
         group_part = self.contextual * confound + self.trait * trait + self.group_sd * intercepts
@@ -72,7 +72,7 @@ class Process:
         data.attrs["model"] = {"formula": "Y ~ X + Z", "exposure": "X", "group": "id", "family": self.family}
         return data
 
-    def _outcome(self, predictor: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    def _outcome(self, predictor: np.ndarray, generator: np.random.Generator) -> Any:
         if self.family == "gaussian":
             return generator.normal(predictor, self.sigma)
         if self.family == "bernoulli":
@@ -97,7 +97,8 @@ class Process:
         the best linear fit in the population, given `Z`."""
         nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
         weights = weights / weights.sum()
-        trait, own = np.repeat(nodes, _NODES), np.tile(nodes, _NODES)
+        trait: np.ndarray = np.repeat(nodes, _NODES)
+        own = np.tile(nodes, _NODES)
         confound, mass = self.confound(trait, own), np.outer(weights, weights).ravel()
         proportion = (expit(confound[:, None] + nodes) @ weights).clip(1e-15, 1 - 1e-15)
 

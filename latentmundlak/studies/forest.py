@@ -128,7 +128,7 @@ def _draw_estimate(axes: Any, place: int, row: Any, decimals: int, position: flo
 
 
 def _key(has_truth: bool) -> list[Line2D]:
-    point = {"marker": "o", "markerfacecolor": "white", "markeredgewidth": 1.3, "linestyle": ""}
+    point: dict[str, Any] = {"marker": "o", "markerfacecolor": "white", "markeredgewidth": 1.3, "linestyle": ""}
     return [
         Line2D([], [], color=BLUE, label="posterior mean", **point),
         Line2D([], [], color=BLUE, linewidth=3.4, label="95% HDI"),

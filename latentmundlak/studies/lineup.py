@@ -106,7 +106,7 @@ def _own_models(models: Any) -> dict[str, dict[str, Any]]:
             own.get("formula"), str | Formulas | bambi.Formula | Model
         ):
             raise ModelError(
-                f"models[{name!r}] must be a formula, a Model, or a dict with 'formula' and any of 'means' and 'priors'."
+                f"models[{name!r}] must be a formula, a Model, or a dict of 'formula' and any of 'means' and 'priors'."
             )
     return found
 

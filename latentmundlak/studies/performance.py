@@ -33,7 +33,8 @@ class Study:
 
     @classmethod
     def of(cls, fits: Iterable[tuple[dict[str, Any], str, Record]]) -> "Study":
-        rows, factors = [], {}
+        rows = []
+        factors: dict[str, Any] = {}
         for condition, estimator, record in fits:
             factors |= condition
             fit = {

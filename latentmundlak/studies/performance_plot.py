@@ -32,7 +32,7 @@ def plot(table: pd.DataFrame, factors: list[str], quantity: str, x: str | None, 
     others = [name for name in varied if name != x]
     facets = list(table.groupby(others, sort=False, dropna=False)) if others else [((), table)]
     series = table["estimator"] + table["scale"].map(lambda scale: "" if scale in (PER_UNIT, "") else f" ({scale})")
-    styles = {
+    styles: dict[str, Any] = {
         name: {"color": color, "marker": marker, "markersize": 4.5}
         for name, color, marker in zip(series.unique(), itertools.cycle(_COLORS), itertools.cycle(_MARKERS))
     }

@@ -155,7 +155,8 @@ def _absorbed(name: str, kind: str) -> Quantity:
 def _under_fixed_effects(
     found: list[Quantity], fit: Fit, exposures: Collection[str], group: GroupKey
 ) -> Iterator[Quantity]:
-    identified, lost = identified_within(fit.design, group, exposures), set()
+    identified = identified_within(fit.design, group, exposures)
+    lost: set[str] = set()
     for term in mean_predictor(fit.design).slopes:
         names = [f"{term.name}[{level}]" for level in term.levels] if term.levels else [term.name]
         lost.update(itertools.compress(names, ~identified[term.name]))

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ class Question:
     exposure: str
     group: str
     arguments: dict[str, Any] = field(default_factory=dict)  # of every Model
+    _multilevel: Design | None = None
 
     def check(self) -> None:
         """Refuse what no rung could fit."""
@@ -65,10 +65,12 @@ class Question:
         formula = self.formulas() if formula is None else formula
         return Model(formula, self.data if data is None else data, **self.arguments)
 
-    @cached_property
+    @property
     def multilevel(self) -> Design:
         """It holds the rows that every grouped rung uses."""
-        return self.model(self.formulas(f"+ (1|{self.gr})")).design
+        # Under cached_property, the formula's names would be looked up in functools' frame instead of the user's.
+        self._multilevel = self._multilevel or self.model(self.formulas(f"+ (1|{self.gr})")).design
+        return self._multilevel
 
     @property
     def grouping(self) -> Grouping:

@@ -152,7 +152,7 @@ def _cells(cell: Cell) -> list[Cell]:
     question = cell.question(0)
     truth = truth_of(question.data)
     question.check()
-    namespace = {}  # the caller's functions, which a worker could not look up
+    namespace: dict[str, Any] = {}  # the caller's functions, which a worker could not look up
     for estimator in cell.lineup.assembled(question).values():
         namespace |= {} if isinstance(estimator, ModelError) else estimator.model.recipe.namespace
     data = pd.util.hash_pandas_object(question.data).to_numpy().tobytes()

@@ -1,6 +1,6 @@
 """Bias and coverage of the contextual effect in the three sibling designs, with default priors.
 
-python evidence/coverage.py gaussian bernoulli binary_exposure --output build/evidence
+python evidence/sibling_coverage.py gaussian bernoulli binary_exposure --output build/evidence
 """
 
 import argparse
