@@ -137,7 +137,7 @@ class Model(adapter.BambiModel):
         return type(self).from_recipe, (self.recipe,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self.backend = Backend(self, self.plan, self.potentials) if self.built else None
 
     @cached_property
