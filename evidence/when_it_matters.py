@@ -9,9 +9,9 @@ from pathlib import Path
 import latentmundlak as lm
 
 # A modest study and a modest effect: the setting in which the latent mean's extra variance can outweigh the bias.
-CONDITIONS = {"groups": 50, "contextual": 0.5, "group_sd": 0.5, "icc": [0.1, 0.4], "sizes": [2, 5, 20]}
+CONDITIONS = {"groups": 50, "contextual": 0.5, "group_sd": 0.5, "icc": [0.2, 0.5], "sizes": [2, 5, 20]}
 # The siblings' number of groups and their strong effect.
-CONDITIONS_LARGE = {"groups": 300, "contextual": 3.0, "group_sd": 0.5, "icc": [0.1, 0.4], "sizes": [2, 5, 20]}
+CONDITIONS_LARGE = {"groups": 300, "contextual": 3.0, "group_sd": 0.5, "icc": [0.2, 0.5], "sizes": [2, 5, 20]}
 
 
 def main() -> None:
@@ -30,6 +30,7 @@ def main() -> None:
             file=args.output / "when_it_matters.jsonl",
             chains=2,
             draws=750,
+            target_accept=0.95,
         )
         table = study.table().query("quantity == 'contextual'")
         table.to_csv(args.output / f"when_it_matters_{name}.csv", index=False)

@@ -24,7 +24,8 @@ fits = {
     "predators": fitted("P", "exponential(1)", P="normal(0, 0.5)"),
 }
 scores = {
-    name: {"LOO elpd": model.loo(idata).elpd, "WAIC": model.waic(idata).waic} for name, (model, idata) in fits.items()
+    name: {"LOO elpd": model.loo(idata, by="tank").elpd, "WAIC": model.waic(idata).waic}
+    for name, (model, idata) in fits.items()
 }
 print(pd.DataFrame(scores).T.round(1))
 
@@ -42,7 +43,7 @@ axes.axhline(float(expit(intercept).mean()), color="black", linestyle="--", line
 axes.set(xlabel="tank (10, 25 and 35 tadpoles)", ylabel="survival", title="Small tanks are shrunk most")
 
 grid, axes = np.geomspace(0.3, 5, 3 if quick else 12), panels["grid"]
-elpds = [model.loo(idata).elpd for model, idata in (fitted("1", f"constant({sd})") for sd in grid)]
+elpds = [model.loo(idata, by="tank").elpd for model, idata in (fitted("1", f"constant({sd})") for sd in grid)]
 axes.plot(grid, elpds, "o-", color="black", markersize=4, label="fixed sd")
 axes.axvspan(*np.quantile(sds["pooled"], [0.025, 0.975]), alpha=0.2, label="learned sd, 95%")
 axes.set(xlabel="sd of tanks", ylabel="LOO elpd", title="The model learns the sd that predicts best")
