@@ -40,7 +40,9 @@ def grouped_data(sizes=(1, 2, 2, 3, 3, 4, 2, 5), seed=0):
     rng = np.random.default_rng(seed)
     group = np.repeat(np.arange(len(sizes)), sizes)
     rows, per_group = len(group), lambda: rng.normal(size=len(sizes))[group]
-    data = pd.DataFrame({"g": group, "school": group // 3, "cls": group % 3, "z": per_group(), "w": rng.normal(size=rows)})
+    data = pd.DataFrame(
+        {"g": group, "school": group // 3, "cls": group % 3, "z": per_group(), "w": rng.normal(size=rows)}
+    )
     data["t"] = data.groupby("g").cumcount()
     data["x"], data["v"] = per_group() + rng.normal(size=rows), per_group() + rng.normal(size=rows)
     data["y"] = 1 + data["x"] + per_group() + rng.normal(size=rows)

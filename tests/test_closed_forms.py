@@ -28,8 +28,15 @@ def sibling_moments(data, v):
     block, eye, b = same(data["g"]), np.eye(len(data)), v[LATENT]
     mean = v["x_Intercept"] + v["x_z"] * data["z"].to_numpy()
     loadings = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 0], [b, 1, 0, 1]])
-    sources = [v["x_1|g_sigma"] ** 2 * block, v["1|g_sigma"] ** 2 * block, v["x_sigma"] ** 2 * eye, v["sigma"] ** 2 * eye]
-    covariance = sum(np.kron(np.outer(column, column), source) for column, source in zip(loadings.T, sources, strict=True))
+    sources = [
+        v["x_1|g_sigma"] ** 2 * block,
+        v["1|g_sigma"] ** 2 * block,
+        v["x_sigma"] ** 2 * eye,
+        v["sigma"] ** 2 * eye,
+    ]
+    covariance = sum(
+        np.kron(np.outer(column, column), source) for column, source in zip(loadings.T, sources, strict=True)
+    )
     return np.concatenate([mean, 0 * mean, mean, v["Intercept"] + v["z"] * data["z"] + b * mean]), covariance
 
 
@@ -93,7 +100,9 @@ def on_a_grid(data, v, row_density):
 
 def test_bernoulli_outcome_equals_brute_force():
     def row_density(rows, mean, eta):
-        return stats.norm.logpdf(rows["x"], mean, 1.2) + stats.bernoulli.logpmf(rows["b"].to_numpy(), special.expit(eta))
+        return stats.norm.logpdf(rows["x"], mean, 1.2) + stats.bernoulli.logpmf(
+            rows["b"].to_numpy(), special.expit(eta)
+        )
 
     data = grouped_data()
     model = lm.Model(f"b ~ {FORMULA}", data, family="bernoulli")
@@ -102,7 +111,9 @@ def test_bernoulli_outcome_equals_brute_force():
 
 def test_binary_exposure_equals_brute_force():
     def row_density(rows, mean, eta):
-        return stats.bernoulli.logpmf(rows["x"].to_numpy(), special.expit(mean)) + stats.norm.logpdf(rows["y"], eta, 0.7)
+        return stats.bernoulli.logpmf(rows["x"].to_numpy(), special.expit(mean)) + stats.norm.logpdf(
+            rows["y"], eta, 0.7
+        )
 
     data = grouped_data().assign(x=lambda frame: frame["d"])
     model = lm.Model(f"y ~ {FORMULA}", data)
@@ -117,7 +128,10 @@ def test_measurement_error_with_exact_rows_and_gaps():
     mean, eye = 0.1 - 0.3 * data["w"], np.eye(len(data))
     true = 1.1**2 * eye
     covariance = np.block(
-        [[true + np.diag(data["s0"] ** 2), 1.5 * true], [1.5 * true, 1.5**2 * true + 0.6**2 * same(data["g"]) + 0.7**2 * eye]]
+        [
+            [true + np.diag(data["s0"] ** 2), 1.5 * true],
+            [1.5 * true, 1.5**2 * true + 0.6**2 * same(data["g"]) + 0.7**2 * eye],
+        ]
     )
     observed = np.concatenate([data["x_gaps"] - mean, data["y"] - 0.4 - 1.5 * mean])
     seen = np.flatnonzero(np.isfinite(observed))
@@ -147,8 +161,24 @@ def test_nested_means_and_correlated_slopes():
 def test_two_exposures_correlate_between_and_within():
     data = grouped_data()
     model = lm.Model("y ~ x + v + latent(x, gr=g) + latent(v, gr=g)", data)
-    v = {"Intercept": 0, "x": 0, "v": 0, LATENT: 0, "latent(v, gr=g)": 0, "sigma": 1, "x_Intercept": 0, "v_Intercept": 0}
-    v |= {"x_1|g_sigma": 0.9, "v_1|g_sigma": 0.5, "x_sigma": 1.2, "v_sigma": 0.8, "cor(x_1|g, v_1|g)": 0.6, "cor(x, v)": -0.3}
+    v = {
+        "Intercept": 0,
+        "x": 0,
+        "v": 0,
+        LATENT: 0,
+        "latent(v, gr=g)": 0,
+        "sigma": 1,
+        "x_Intercept": 0,
+        "v_Intercept": 0,
+    }
+    v |= {
+        "x_1|g_sigma": 0.9,
+        "v_1|g_sigma": 0.5,
+        "x_sigma": 1.2,
+        "v_sigma": 0.8,
+        "cor(x_1|g, v_1|g)": 0.6,
+        "cor(x, v)": -0.3,
+    }
     between, within = np.array([[0.81, 0.27], [0.27, 0.25]]), np.array([[1.44, -0.288], [-0.288, 0.64]])
     covariance = np.kron(between, same(data["g"])) + np.kron(within, np.eye(len(data)))
     expected = stats.multivariate_normal(cov=covariance).logpdf(np.concatenate([data["x"], data["v"]]))
@@ -169,7 +199,9 @@ def test_autoregression_is_stationary_with_gaps_and_unsorted_rows(slope):
 
 def test_discrete_gaps_are_summed_out_and_drawn_exactly():
     data, draws = grouped_data(), 20_000
-    model = lm.Model(lm.bf("y ~ mi(d_gaps) + mi(f_gaps)") + lm.bf("d_gaps | mi() ~ w") + lm.bf("f_gaps | mi() ~ 1"), data)
+    model = lm.Model(
+        lm.bf("y ~ mi(d_gaps) + mi(f_gaps)") + lm.bf("d_gaps | mi() ~ w") + lm.bf("f_gaps | mi() ~ 1"), data
+    )
     v = {"Intercept": 0.2, "mi(d_gaps)": 1.5, "mi(f_gaps)": [0.5, -1], "sigma": 1.1}
     v |= {"d_gaps_Intercept": -0.3, "d_gaps_w": 0.8, "f_gaps_Intercept": [0.4, -0.2]}
     d_rows, f_rows = data.index[data["d_gaps"].isna()], data.index[data["f_gaps"].isna()]
@@ -182,7 +214,12 @@ def test_discrete_gaps_are_summed_out_and_drawn_exactly():
         joint.append((rows + stats.norm.logpdf(data["y"], 0.2 + 1.5 * d + np.array([0, 0.5, -1])[f], 1.1)).sum())
     assert log_likelihood(model, v) == pytest.approx(special.logsumexp(joint))
     posterior = posterior_at(model, v, draws)["posterior"]
-    drawn = np.hstack([posterior[f"{n}_latent"].to_numpy().reshape(draws, -1)[:, r] for n, r in (("d_gaps", d_rows), ("f_gaps", f_rows))])
+    drawn = np.hstack(
+        [
+            posterior[f"{n}_latent"].to_numpy().reshape(draws, -1)[:, r]
+            for n, r in (("d_gaps", d_rows), ("f_gaps", f_rows))
+        ]
+    )
     frequencies = (drawn[:, None] == np.array(fillings)).all(axis=2).mean(axis=0)
     exact = special.softmax(joint)
     assert frequencies.sum() == pytest.approx(1)
@@ -199,7 +236,9 @@ def test_gamma_gaps_integrate_to_the_mixture():
 
     grid, line = np.linspace(1e-4, 30, 100_000), np.linspace(-7, 7, 141)
     expected = np.nansum(rows(data["p"], data["y"])) + np.log(np.trapezoid(np.exp(rows(grid, data["y"][4])), grid))
-    found = [log_likelihood(model, v, {"p_latent": node * (data.index == 4)}) + stats.norm.logpdf(node) for node in line]
+    found = [
+        log_likelihood(model, v, {"p_latent": node * (data.index == 4)}) + stats.norm.logpdf(node) for node in line
+    ]
     assert special.logsumexp(found) + np.log(line[1] - line[0]) == pytest.approx(expected, abs=1e-5)
 
 
@@ -207,12 +246,22 @@ def test_known_residual_sds():
     data = grouped_data()
     covariance = np.diag(data["s"] ** 2) + 0.6**2 * same(data["g"])
     expected = stats.multivariate_normal(np.full(len(data), 0.4), covariance).logpdf(data["y"])
-    assert log_likelihood(lm.Model("y | se(s) ~ 1 + (1|g)", data), {"Intercept": 0.4, "1|g_sigma": 0.6}) == pytest.approx(expected)
+    assert log_likelihood(
+        lm.Model("y | se(s) ~ 1 + (1|g)", data), {"Intercept": 0.4, "1|g_sigma": 0.6}
+    ) == pytest.approx(expected)
 
 
 def test_indexed_response_is_me_by_group():
     data = grouped_data().assign(first=lambda frame: frame["t"] == 0)
     by_index = lm.Model(lm.bf("y ~ mi(m, idx=g)") + lm.bf("m | mi(ms) + subset(first) + index(g) ~ z"), data)
     by_group = lm.Model(lm.bf("y ~ me(m, ms, gr=g)") + lm.bf("m ~ z"), data)
-    v = {"Intercept": 0.2, "mi(m, idx=g)": 0.9, "me(m, ms, gr=g)": 0.9, "sigma": 1.1, "m_Intercept": 0.1, "m_z": 0.3, "m_sigma": 0.6}
+    v = {
+        "Intercept": 0.2,
+        "mi(m, idx=g)": 0.9,
+        "me(m, ms, gr=g)": 0.9,
+        "sigma": 1.1,
+        "m_Intercept": 0.1,
+        "m_z": 0.3,
+        "m_sigma": 0.6,
+    }
     assert log_likelihood(by_index, v) == pytest.approx(log_likelihood(by_group, v))

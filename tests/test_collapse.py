@@ -60,14 +60,18 @@ def general_log_density(model, vector):
     point = {}
     for name, value in parameters.items():
         variable, transform = pymc_model[name], pymc_model.rvs_to_transforms[pymc_model[name]]
-        line = value if transform is None else transform.forward(value, *variable.owner.inputs).eval(mode="FAST_COMPILE")
+        line = (
+            value if transform is None else transform.forward(value, *variable.owner.inputs).eval(mode="FAST_COMPILE")
+        )
         point[pymc_model.rvs_to_values[variable].name] = line
 
     def log_density(normals):
         values = {name: normals[node.payload.name] for node, name in translate.normals.items()}
         for node, (record, index) in translate.offsets.items():
             shape = [len(model.table.coordinate(dim)) for dim in record.dims]
-            values.setdefault(f"{record.name}_offset", np.zeros(shape))[(slice(None), *index)] = normals[node.payload.name]
+            values.setdefault(f"{record.name}_offset", np.zeros(shape))[(slice(None), *index)] = normals[
+                node.payload.name
+            ]
         return float(function(point | values))
 
     return log_density
@@ -116,7 +120,10 @@ def test_pooling_changes_nothing_in_many_small_groups(formula, family, sampled):
     normals = {normal.payload.name: 0.3 * rng.normal(size=normal.unit.size) for normal in density.sampled()}
     terms = density.terms()
     values = evaluate([part.node for part in terms], vector, normals)
-    spread = [v if p.node.unit in (None, p.unit) else v[p.unit.parents[p.node.unit]] for p, v in zip(terms, values, strict=True)]
+    spread = [
+        v if p.node.unit in (None, p.unit) else v[p.unit.parents[p.node.unit]]
+        for p, v in zip(terms, values, strict=True)
+    ]
     expected = sum(np.broadcast_to(value, part.unit.size).sum() for part, value in zip(terms, spread, strict=True))
     assert evaluate([density.total()], vector, normals)[0][0] == pytest.approx(expected, rel=1e-10)
 

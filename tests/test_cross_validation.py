@@ -2,6 +2,7 @@
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import grouped_data, posterior_at
 from scipy import special, stats
@@ -43,7 +44,8 @@ def binary_exposure(rows, mean, eta):
 
 @pytest.mark.parametrize(("by", "unit"), [(None, "row"), ("g", "g")])
 @pytest.mark.parametrize(
-    ("outcome", "family", "exposure", "row_density"), [("b", "bernoulli", "x", bernoulli_outcome), ("y", "gaussian", "d", binary_exposure)]
+    ("outcome", "family", "exposure", "row_density"),
+    [("b", "bernoulli", "x", bernoulli_outcome), ("y", "gaussian", "d", binary_exposure)],
 )
 def test_other_families_given_everything_else(by, unit, outcome, family, exposure, row_density):
     data = grouped_data().assign(row=lambda frame: frame.index, x=lambda frame: frame[exposure])
@@ -51,9 +53,31 @@ def test_other_families_given_everything_else(by, unit, outcome, family, exposur
     expected = []
     for _, rows in data.groupby(unit):
         group = data[data["g"] == rows["g"].iloc[0]]
-        whole, rest = (on_a_grid(group.assign(is_kept=kept), VALUES, row_density) for kept in (True, ~group.index.isin(rows.index)))
+        whole, rest = (
+            on_a_grid(group.assign(is_kept=kept), VALUES, row_density) for kept in (True, ~group.index.isin(rows.index))
+        )
         expected.append(whole - rest)
     np.testing.assert_allclose(held_out(model, with_draws(model, VALUES, 4), by), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("by", [None, "g"])
+@pytest.mark.parametrize("sd", [0.3, 1.5, 4])
+@pytest.mark.parametrize(
+    ("response", "family", "log_pmf"),
+    [
+        ("k | trials(n)", "binomial", lambda k, eta: stats.binom.logpmf(k, 3000, special.expit(eta))),
+        ("k", "poisson", lambda k, eta: stats.poisson.logpmf(k, np.exp(eta))),
+    ],
+)
+def test_a_row_that_is_all_its_group_knows(by, sd, response, family, log_pmf):
+    data = pd.DataFrame({"g": range(7), "k": [0, 1, 4, 9, 30, 200, 2000], "n": 3000})
+    intercept = {"binomial": -3, "poisson": 3}[family]
+    model, line = lm.Model(f"{response} ~ 1 + (1|g)", data, family), np.linspace(-30, 30, 120_001)[:, None]
+    joint = log_pmf(data["k"].to_numpy(), line) + stats.norm.logpdf(line, intercept, sd)
+    expected = special.logsumexp(joint, axis=0) + np.log(60 / 120_000)
+    is_plausible = expected > -15  # past that, the intercept is wildly wrong for the row
+    found = held_out(model, with_draws(model, {"Intercept": intercept, "1|g_sigma": sd}, 4), by)
+    np.testing.assert_allclose(found[is_plausible], expected[is_plausible], atol=0.02)
 
 
 def test_a_binary_gap_is_summed_out():
@@ -83,7 +107,12 @@ def siblings():
     return data[data["id"] <= 30]
 
 
-SIBLING_PRIORS = {"Intercept": "normal(-2, 5)", "X": "normal(0, 2)", "Z": "normal(0, 2)", "latent(X, gr=id)": "normal(0, 3)"}
+SIBLING_PRIORS = {
+    "Intercept": "normal(-2, 5)",
+    "X": "normal(0, 2)",
+    "Z": "normal(0, 2)",
+    "latent(X, gr=id)": "normal(0, 3)",
+}
 SIBLING_PRIORS |= {"1|id_sigma": "exponential(1)", "sigma": "exponential(1)"}
 
 
@@ -102,7 +131,9 @@ def test_group_loo_agrees_with_exact_refits(siblings):
         mu, sigma = idata["posterior"]["mu"].to_numpy()[..., is_out], idata["posterior"]["sigma"].to_numpy()
         likelihood = stats.norm.pdf(siblings["Y"][is_out], mu, sigma[..., None]).prod(axis=-1)
         error = np.hypot(float(az.mcse(likelihood)) / likelihood.mean(), 0.02)
-        assert result.elpd_i.sel(id__factor_dim=str(label)).item() == pytest.approx(np.log(likelihood.mean()), abs=4 * error)
+        assert result.elpd_i.sel(id__factor_dim=str(label)).item() == pytest.approx(
+            np.log(likelihood.mean()), abs=4 * error
+        )
 
 
 def test_scores_go_into_arviz_compare(siblings):

@@ -41,7 +41,9 @@ def test_training_rows_use_the_fitted_values(fitted):
 def test_a_subset_in_any_order_predicts_as_in_the_whole(fitted):
     data, model, idata = fitted
     rows = [17, 3, 9, 0]
-    np.testing.assert_allclose(predicted(model, idata, data.loc[rows, ["x", "z", "g"]]), predicted(model, idata)[:, rows], atol=1e-12)
+    np.testing.assert_allclose(
+        predicted(model, idata, data.loc[rows, ["x", "z", "g"]]), predicted(model, idata)[:, rows], atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("term", [LATENT, "between(x, gr=g)"])
@@ -61,7 +63,9 @@ def test_new_groups_are_drawn_given_their_rows_and_independently(fitted):
     for row, size, mean in ((0, 3, 2.0), (3, 1, -1.0)):
         prior, share = 0.3 - 0.4 * new["z"][row], 0.81 / (0.81 + 1.44 / size)
         centre = -0.5 + 0.8 * new["x"][row] + 0.2 * new["z"][row] + 1.7 * (prior + share * (mean - prior))
-        assert stats.kstest(mu[:, row], stats.norm(centre, np.sqrt(1.7**2 * 0.81 * (1 - share) + 0.36)).cdf).pvalue > 1e-3
+        assert (
+            stats.kstest(mu[:, row], stats.norm(centre, np.sqrt(1.7**2 * 0.81 * (1 - share) + 0.36)).cdf).pvalue > 1e-3
+        )
     np.testing.assert_allclose(mu[:, 1] - mu[:, 0], 0.8)
     assert abs(np.corrcoef(mu[:, 0], mu[:, 3])[0, 1]) < 4 / np.sqrt(DRAWS)
     np.testing.assert_array_equal(mu, predicted(model, idata, new.drop(columns="y")))
@@ -88,7 +92,15 @@ def test_a_new_group_of_a_binary_exposure(ones, size):
 
 def test_a_new_row_with_a_gap_is_imputed_from_the_sub_model():
     model = lm.Model("y ~ mi(x_gaps) + w", grouped_data())
-    values = {"Intercept": 1, "mi(x_gaps)": 2, "w": 0.5, "sigma": 1, "x_gaps_Intercept": 0.3, "x_gaps_w": -1, "x_gaps_sigma": 0.8}
+    values = {
+        "Intercept": 1,
+        "mi(x_gaps)": 2,
+        "w": 0.5,
+        "sigma": 1,
+        "x_gaps_Intercept": 0.3,
+        "x_gaps_w": -1,
+        "x_gaps_sigma": 0.8,
+    }
     new = pd.DataFrame({"x_gaps": [1.0, None, -1.0], "w": 2.0})
     mu = predicted(model, posterior_at(model, values, DRAWS), new)
     np.testing.assert_allclose(mu[:, [0, 2]], np.broadcast_to([4, 0], (DRAWS, 2)), atol=1e-12)

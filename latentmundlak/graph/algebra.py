@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
+import pandas as pd
 
 from latentmundlak.design.groups import summing_matrix
 from latentmundlak.graph.expression import (
@@ -23,6 +24,9 @@ from latentmundlak.graph.expression import (
 
 # Each variable's coefficient. The key ONE holds the part that is free of variables.
 type LinearForm = dict[Node, Node]
+
+# Treating alike elements together pays when there are at least this many to a class.
+LEAST_CLASS_SIZE = 3
 
 
 class NotLinear(Exception):
@@ -117,7 +121,9 @@ def _summed_column(column: Node, source: Unit, target: Unit | None) -> Node:
             values = np.broadcast_to(spread(column.payload, column.unit, source), source.size)
             if target is None:
                 return data(values.sum())
-            return data(np.bincount(source.parents[target], values, target.size), target, column.is_value)
+            sums = np.bincount(source.parents[target], values, target.size)
+            is_count = not column.is_value and not (sums % 1).any()
+            return _by_class(sums, target) if is_count else data(sums, target, column.is_value)
         matrix, positions = spread(column.payload[0], column.unit, source), column.payload[1]
         if target is None:
             single = Unit("total", 1)
@@ -125,6 +131,33 @@ def _summed_column(column: Node, source: Unit, target: Unit | None) -> Node:
         return dot(summing_matrix(source.parents[target], target.size) @ matrix, positions, target)
 
     return shared(("summed", column.serial, source, target), summed)
+
+
+def _by_class(values: np.ndarray, unit: Unit) -> Node:
+    """Values such as group sizes, once per distinct one, so that functions of them are not computed per group."""
+    codes, distinct = pd.factorize(values)
+    if len(distinct) * LEAST_CLASS_SIZE > unit.size:
+        return data(values, unit)
+    classes = next((parent for parent, own in unit.parents.items() if np.array_equal(own, codes)), None)
+    if classes is None:
+        classes = Unit("classes", len(distinct), relatives=unit.relatives)
+        for inner in [relative for relative in unit.relatives if relative.is_within(unit)]:
+            inner.parents[classes] = spread(codes, unit, inner)
+    return data(distinct, classes)
+
+
+def flattened(node: Node) -> Node:
+    """The same value with one coefficient per column or normal, and the coarser parts added up first."""
+
+    def is_variable(part: Node) -> bool:
+        return part.unit is not None and (part.is_value or part.op not in ("data", *ELEMENTWISE))
+
+    try:
+        form = linear_form(node, is_variable, descend=lambda part: not is_variable(part))
+    except NotLinear:
+        return node
+    parts = [coefficient * variable for variable, coefficient in form.items()]
+    return add_all(sorted(parts, key=lambda part: part.unit.size if part.unit else 0))
 
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:

@@ -15,7 +15,7 @@ from functools import reduce
 import numpy as np
 
 from latentmundlak.errors import ModelError, listing
-from latentmundlak.graph.algebra import NotLinear, assembled, group_sum, linear_form, substitute
+from latentmundlak.graph.algebra import NotLinear, assembled, flattened, group_sum, linear_form, substitute
 from latentmundlak.graph.elimination import Square, eliminable, eliminate
 from latentmundlak.graph.expression import (
     ONE,
@@ -69,6 +69,7 @@ class Density:
     parts: tuple[Part, ...] = ()
     changes: tuple[Mapping[Node, Node], ...] = ()  # the changes of variables so far
     standardised: frozenset[Node] = field(default_factory=frozenset)  # normals whose posterior is close to standard
+    sites: Mapping[str, Site] = field(default_factory=dict)  # by the variable whose likelihood they stand in for
 
     def rewritten(self, nodes: Iterable[Node]) -> list[Node]:
         """Expressions of the original normals, in terms of the present ones."""
@@ -76,7 +77,7 @@ class Density:
 
     def recovered(self, nodes: Iterable[Node]) -> list[Node]:
         """The same, with each discrete gap drawn from its conditional distribution."""
-        return substitute(self.rewritten(nodes), _drawn_choices(self.parts))
+        return [flattened(node) for node in substitute(self.rewritten(nodes), _drawn_choices(self.parts))]
 
     def terms(self) -> list[Part]:
         squares = [Part(-0.5 * part.weight * square(part.residual), part.unit) for part in self.squares]
@@ -131,7 +132,8 @@ def collapsed(observations: Iterable[Observation], barred: Iterable[Node] = ()) 
     density = density._changed(result.values)
     for index in range(len(parts)):
         density = _merged(density, index)
-    return density
+    predictors = [part.predictor for part in density.parts if part.predictor]
+    return density._changed({}, {predictor: flattened(predictor) for predictor in predictors})
 
 
 def _merged(density: Density, index: int) -> Density:
@@ -186,7 +188,10 @@ def standardised(density: Density, sites: Mapping[str, Site]) -> Density:
     ]
     changed = density._changed(result.values)
     return replace(
-        changed, parts=(*changed.parts, *corrections), standardised=density.standardised | set(result.values)
+        changed,
+        parts=(*changed.parts, *corrections),
+        standardised=density.standardised | set(result.values),
+        sites=sites,
     )
 
 

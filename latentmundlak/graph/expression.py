@@ -62,12 +62,17 @@ class Unit:
     def is_within(self, other: Unit | None) -> bool:
         return other is None or other is self or other in self.parents
 
+    @property
+    def fineness(self) -> tuple[int, int]:
+        """Sorts a unit after those that it lies within, also where they have as many elements."""
+        return self.size, len(self.parents)
+
 
 def finer(first: Unit | None, second: Unit | None) -> Unit | None:
     """The coarsest unit that lies within both."""
     if first is None or second is None:
         return first or second
-    candidates = [first, second, *sorted(first.relatives, key=lambda unit: unit.size)]
+    candidates = [first, second, *sorted(first.relatives, key=lambda unit: unit.fineness)]
     return next(unit for unit in candidates if unit.is_within(first) and unit.is_within(second))
 
 

@@ -135,6 +135,12 @@ class Distribution:
     def log_density(self, args: list[Any]) -> Any:
         parameters, value = self.split(args)
         kind, arguments, observed = self.arguments(parameters, value)
+        if kind is pm.Truncated and self.coding.builtin == "gaussian" and len(self.coding.bounded_sides) == 1:
+            # PyMC's truncated normal has no gradient when one bound is a vector and the other is absent.
+            base, (side,) = arguments["dist"], self.coding.bounded_sides
+            is_outside, mass = (pt.lt, pm.logccdf) if side == "lower" else (pt.gt, pm.logcdf)
+            inside = pm.logp(base, observed) - mass(base, arguments[side])
+            return pt.switch(is_outside(observed, arguments[side]), -np.inf, inside)
         distribution = kind.dist(**arguments)
         density = pm.logp(distribution, pt.as_tensor(observed).astype(distribution.dtype))
         return density * value[1] if self.coding.wrapper == "weighted" else density

@@ -165,8 +165,9 @@ def evaluate_in_blocks(
     shared = [node for node in walk(roots, lambda node: node.unit is not None) if node.unit is None]
     scalars.known.update(zip(shared, scalars(shared), strict=True))
     # Neighbours in the coarsest grouping go in one block, so that few groups are visited twice.
-    parents = {node.unit for node in walk(roots, lambda node: node.unit is not None)}.intersection(unit.parents)
-    keys = [unit.parents[parent][index] for parent in sorted(parents, key=lambda parent: -parent.size) if parent]  # type: ignore[union-attr]
+    unknowns = [node for node in walk(roots, lambda node: node.unit is not None) if node.op in ("effect", "given")]
+    parents = [parent for parent in unit.parents if any(node.unit is parent for node in unknowns)]
+    keys = [unit.parents[parent][index] for parent in sorted(parents, key=lambda parent: -parent.size)]
     order = np.lexsort([index, *keys])
     step = max(8, _BLOCK_VALUES // vector.shape[1])
 

@@ -1,7 +1,5 @@
 """Gaussian stand-ins for non-Gaussian likelihoods, fitted at one value of the parameters."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from latentmundlak.graph.algebra import NotLinear, linear_form, substitute
@@ -12,66 +10,64 @@ from latentmundlak.graph.numeric import Evaluator, Supply
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
 _WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
 
-# A step of the predictor is at most this many of its sds, or of its units, whichever is more.
-_LONGEST_STEP = 3.0
+_MOST_STEPS = 30
+_LONGEST_STEP = 2.0  # of a predictor that is still travelling, in its own units
 
 
-def with_sites(base: Density, vector: np.ndarray, given: Supply, rounds: int = 5) -> Density:
-    """`base` standardised by sites fitted at the mean of the draws."""
-    mean, density = vector.mean(axis=1, keepdims=True), base
-    sites: dict[str, Site] = {}
-    for _ in range(rounds if site_parts(base) else 0):
-        sites = improved_sites(
-            base, density, mean, sites, lambda node, index: given(node, index).mean(axis=1, keepdims=True)
-        )
+def with_sites(base: Density, vector: np.ndarray, given: Supply | None = None, start: Density | None = None) -> Density:
+    """`base` standardised by sites at the mean of the draws, from scratch or from those of `start`.
+
+    A site's slope and curvature match its likelihood's, on average over the predictor.
+    """
+    point, density = vector.mean(axis=1, keepdims=True), start or base
+
+    def supply(node: Node, index: np.ndarray) -> np.ndarray:
+        is_given = node.op == "given" and given is not None
+        return given(node, index).mean(axis=1, keepdims=True) if is_given and given else np.zeros((len(index), 1))
+
+    before: dict[str, np.ndarray] = {}
+    for step in range(_MOST_STEPS if site_parts(base) else 0):
+        sites, is_settled = {}, step > 0
+        for part in site_parts(base):
+            mean, sd = _moments(density, part, Evaluator(point, supply))
+            moved = np.abs(mean - before[part.owner]) if step else np.full(len(mean), 0 if start else np.inf)
+            before[part.owner], is_travelling = mean, moved > 0.5
+            is_settled = is_settled and bool(np.all(moved <= 0.25 * sd + 1e-3))
+            # Wide probes of a predictor that is far from home would see only the likelihood's tails.
+            sd = np.clip(sd, 1e-3, np.where(is_travelling, 1, 3))
+            sites[part.owner] = _matched(part, mean, sd, is_travelling, point, supply)
+        if is_settled:
+            break
         density = standardised(base, sites)
     return density
 
 
-def improved_sites(
-    base: Density, current: Density, vector: np.ndarray, sites: Mapping[str, Site], given: Supply | None = None
-) -> dict[str, Site]:
-    """One step towards the sites whose slope and curvature match the likelihood's, on average over the predictor.
-
-    `current` is `base` standardised by `sites`. `vector` holds one draw.
-    """
-
-    def supply(node: Node, index: np.ndarray) -> np.ndarray:
-        return np.zeros((len(index), 1)) if node.op == "effect" or given is None else given(node, index)
-
-    moved = {part.owner: part for part in site_parts(current)}
-    improved = {}
-    for part in site_parts(base):
-        predictor = moved[part.owner].predictor
-        assert predictor is not None
-        try:
-            form = linear_form(
-                predictor, current.standardised.__contains__ if sites else lambda node: node.op == "effect"
-            )
-        except NotLinear:
-            form = {}
-        variance = add_all(square(coefficient) for normal, coefficient in form.items() if normal is not ONE)
-        mean, variance = Evaluator(vector, supply).on([predictor, variance], part.unit)
-        improved[part.owner] = _matched(part, mean, np.sqrt(variance), vector, supply, sites.get(part.owner))
-    return improved
+def _moments(density: Density, part: Part, evaluator: Evaluator) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and sd of a predictor under the present sites."""
+    predictor = next(moved.predictor for moved in density.parts if moved.owner == part.owner)
+    assert predictor is not None
+    try:
+        form = linear_form(
+            predictor, lambda node: node in density.standardised if density.sites else node.op == "effect"
+        )
+    except NotLinear:
+        form = {}
+    variance = add_all(square(coefficient) for normal, coefficient in form.items() if normal is not ONE)
+    means, variances = evaluator.on([predictor, variance], part.unit)
+    return means[:, 0], np.sqrt(variances[:, 0])
 
 
 def _matched(
-    part: Part, mean: np.ndarray, sd: np.ndarray, vector: np.ndarray, supply: Supply, old: Site | None
+    part: Part, mean: np.ndarray, sd: np.ndarray, is_travelling: np.ndarray, point: np.ndarray, supply: Supply
 ) -> Site:
     assert part.predictor is not None
-    # Wide probes at the start, under a vague prior, would see only the likelihood's tails.
-    sd = np.clip(sd, 1e-3, 1.0 if old is None else 3.0)
-    probe = Node("given", unit=part.unit)
-    probed = Evaluator(vector, lambda node, index: mean + sd * _NODES if node is probe else supply(node, index))
-    values = np.broadcast_to(probed(substitute([part.node], {part.predictor: probe}))[0], (part.unit.size, len(_NODES)))
+    probe, probes = Node("given", unit=part.unit), mean[:, None] + sd[:, None] * _NODES
+    probed = Evaluator(point, lambda node, index: probes if node is probe else supply(node, index))
+    values = np.broadcast_to(probed(substitute([part.node], {part.predictor: probe}))[0], probes.shape)
     with np.errstate(all="ignore"):
         # Stein's identities give the mean derivatives from the values alone.
-        slope = values @ (_WEIGHTS * _NODES) / sd[:, 0]
-        precision = values @ (_WEIGHTS * (1 - _NODES**2)) / sd[:, 0] ** 2
+        slope, precision = values @ (_WEIGHTS * _NODES) / sd, values @ (_WEIGHTS * (1 - _NODES**2)) / sd**2
     is_usable = np.isfinite(slope + precision)
-    slope, precision = np.where(is_usable, slope, 0), np.where(is_usable, np.maximum(precision, 0), 0)
-    if old is None:
-        precision = np.maximum(precision, np.abs(slope) / _LONGEST_STEP)
-    precision = np.maximum(precision, 1e-3 * np.abs(slope) + 1e-12)
-    return Site(precision, mean[:, 0] + slope / precision)
+    slope, precision = np.where(is_usable, slope, 0), np.where(is_usable, precision, 0)
+    precision = np.maximum(precision, np.abs(slope) / np.where(is_travelling, _LONGEST_STEP, 1e3) + 1e-12)
+    return Site(precision, np.nan_to_num(mean) + slope / precision)

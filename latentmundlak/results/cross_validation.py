@@ -1,5 +1,7 @@
 """Leave-one-out scores of the outcome, with the held-out unit's latent values integrated out."""
 
+import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,12 +13,12 @@ from scipy.special import logsumexp
 
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.formula.calls import GroupKey, column_names
-from latentmundlak.graph.algebra import linear_form
+from latentmundlak.graph.algebra import linear_form, substitute
 from latentmundlak.graph.builder import Builder, Knowledge
 from latentmundlak.graph.density import Density, collapsed, summed_over_choices
-from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, leaves, square
+from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, data, leaves, square
 from latentmundlak.graph.families import normal_density
-from latentmundlak.graph.numeric import over_draws
+from latentmundlak.graph.numeric import Evaluator, over_draws
 from latentmundlak.graph.observations import Observation, observation_of
 from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.graph.sites import with_sites
@@ -140,8 +142,36 @@ def _by_row(fit: Fit) -> np.ndarray:
         # Two levels of rough quadrature cost much and gain little; a group's other rows pin its values down.
         builder, observations, fitted = _setting(fit, [])
         density, rows = _separable(observations, fitted), builder.units.rows
-    top = min([rows, *(normal.home for normal in density.sampled())], key=lambda unit: unit.size)
-    return _integrated(Quadrature(density, top, rows, _row_density(density, observations[0])), fitted, rows)
+    top = min([rows, *(normal.home for normal in density.sampled())], key=lambda unit: unit.fineness)
+    pointwise, width = _row_density(density, observations[0]), _widening(density, observations[0], fitted)
+    return _integrated(Quadrature(density, top, rows, pointwise, width), fitted, rows)
+
+
+def _widening(density: Density, outcome: Observation, fitted: FittedValues) -> float:
+    """At most how many times wider a sampled normal's posterior gets when one row's outcome is left out."""
+    site, sampled = density.sites.get(outcome.variable.name), density.standardised.intersection(density.sampled())
+    if not sampled or leaves([outcome.density], "choice") or (site is None and not outcome.normal):
+        return 1.0
+    if site is None:
+        mean, precision = density.rewritten(
+            [outcome.normal[0].mean, outcome.normal[0].mask / outcome.normal[0].variance]
+        )
+    else:
+        mean = next(part.predictor for part in density.parts if part.owner == outcome.variable.name) or ZERO
+        precision = data(site.precision, outcome.unit)
+    # A step of one sd in each normal in turn measures the variance of the row's predictor, linear or not.
+    normals = leaves([mean], "effect")
+    at_zero = substitute([mean], dict.fromkeys(normals, ZERO))[0]
+    steps = [substitute([mean], dict.fromkeys(normals, ZERO) | {normal: ONE})[0] - at_zero for normal in normals]
+    is_open = [normal in sampled or normal not in density.sampled() for normal in normals]
+    leverage = precision * add_all(square(step) for step in itertools.compress(steps, is_open))
+    draws = slice(None, None, max(1, fitted.fit.size // 20))
+
+    def supply(node: Node, index: np.ndarray) -> np.ndarray:
+        return fitted(node, index, draws) if node.op == "given" else np.zeros((len(index), 1))
+
+    largest = np.nanmax(Evaluator(fitted.fit.vector[:, draws], supply)([leverage])[0])
+    return 1.3 / math.sqrt(max(1 - largest, 1e-8))
 
 
 def _row_density(density: Density, outcome: Observation) -> Node:

@@ -70,7 +70,7 @@ def _metropolis(density: Density, fitted: FittedValues) -> dict[str, np.ndarray]
 
         current: dict[Node, np.ndarray] = {}
         for normal in normals * sweeps:
-            cluster = min([normal.home, *(part.unit for part in terms[normal])], key=lambda unit: unit.size)
+            cluster = min([normal.home, *(part.unit for part in terms[normal])], key=lambda unit: unit.fineness)
             before = current[normal] if normal in current and len(normals) == 1 else weight(normal, cluster)
             old, state[normal] = state[normal], _PROPOSAL_SD * generator.standard_normal(state[normal].shape)
             after = weight(normal, cluster)

@@ -4,33 +4,40 @@ import itertools
 from collections.abc import Callable
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 from scipy.stats import qmc
 
 from latentmundlak.graph.density import Density
 from latentmundlak.graph.expression import Node, Unit, leaves, spread
 from latentmundlak.graph.numeric import Evaluator, summed_to
 
-# Nodes per normal, by how many share a unit. One whose posterior may be narrow or off-centre needs an even grid.
-_HERMITE_NODES = {1: 15, 2: 9, 3: 6}
-_GRID_NODES = {1: 61, 2: 25}
+# By how many normals share a unit: the step of the stretched grid, and the nodes of the even one.
+_STEPS = {1: 0.25, 2: 0.4, 3: 0.55}
+_EVEN_NODES = {1: 61, 2: 25}
 _SOBOL_NODES = 1024
+# A row's log likelihood is added and then taken out again, so it must not swamp the digits of the others.
+_FLOOR = -1e7
 
 
-def _rule(are_standard: list[bool], is_fine: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and log weights for independent standard normals."""
+def _rule(are_standard: list[bool], width: float) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and log weights for independent standard normals.
+
+    A standardised normal gets a grid that is dense near zero and reaches far enough for an integrand
+    `width` times as wide. Any other may be narrow or off-centre, and gets an even grid.
+    """
     count = len(are_standard)
-    if count not in (_HERMITE_NODES if all(are_standard) else _GRID_NODES):
+    if count not in (_STEPS if all(are_standard) else _EVEN_NODES):
         nodes = special.ndtri(qmc.Sobol(count, seed=0).random(_SOBOL_NODES))
         return nodes, np.full(len(nodes), -np.log(len(nodes)))
     axes = []
     for is_standard in are_standard:
         if is_standard:
-            nodes, weights = np.polynomial.hermite_e.hermegauss(_HERMITE_NODES[count] * (1 + (is_fine and count == 1)))
+            reach = np.ceil(np.arcsinh(2 * max(width, 2)) / _STEPS[count])
+            line = np.arange(-reach, reach + 1) * _STEPS[count]
+            nodes, spacing = 3 * np.sinh(line), 3 * np.cosh(line) * _STEPS[count]
         else:
-            nodes = np.linspace(-5.5, 5.5, _GRID_NODES[count])
-            weights = np.exp(-(nodes**2) / 2)
-        axes.append(np.column_stack([nodes, np.log(weights / weights.sum())]))
+            nodes, spacing = np.linspace(-5.5, 5.5, _EVEN_NODES[count], retstep=True)
+        axes.append(np.column_stack([nodes, stats.norm.logpdf(nodes) + np.log(spacing)]))
     product = np.array(list(itertools.product(*axes)))
     return product[..., 0], product[..., 1].sum(axis=1)
 
@@ -38,21 +45,21 @@ def _rule(are_standard: list[bool], is_fine: bool) -> tuple[np.ndarray, np.ndarr
 class Quadrature:
     """The sampled normals must lie on nested units, all within `top`."""
 
-    def __init__(self, density: Density, top: Unit, rows: Unit, pointwise: Node | None = None) -> None:
+    def __init__(
+        self, density: Density, top: Unit, rows: Unit, pointwise: Node | None = None, width: float = 1
+    ) -> None:
         self.top, self.rows, self.pointwise = top, rows, pointwise
         self.normals = density.sampled()
-        self.levels = sorted(
-            {top, *(normal.home for normal in self.normals)}, key=lambda unit: (unit.size, len(unit.parents))
-        )
+        self.floor = _FLOOR if any(part.owner and part.node is pointwise for part in density.parts) else -np.inf
+        self.levels = sorted({top, *(normal.home for normal in self.normals)}, key=lambda unit: unit.fineness)
         parts = [part for part in density.terms() if part.unit.is_within(top)]
         if pointwise is not None:  # what no sampled normal touches cancels
             parts = [part for part in parts if set(self.normals).intersection(leaves([part.node], "effect"))]
         home = {part: [unit for unit in self.levels if part.unit.is_within(unit)][-1] for part in parts}
         self.parts = {unit: [part for part in parts if home[part] is unit] for unit in self.levels}
         self.own = {unit: [normal for normal in self.normals if normal.unit is unit] for unit in self.levels}
-        is_fine = bool(pointwise and density.squares)  # without its own Gaussian row, a normal is much wider
         self.rules = {
-            unit: _rule([normal in density.standardised for normal in own], is_fine)
+            unit: _rule([normal in density.standardised for normal in own], width)
             if own
             else (np.zeros((1, 0)), np.zeros(1))
             for unit, own in self.own.items()
@@ -88,9 +95,9 @@ class Quadrature:
             found = evaluator.each_on(wanted)  # type: ignore[arg-type]
             value = np.full((unit.size, evaluator.vector.shape[1]), log_weight)
             for part, values in zip(parts, found, strict=False):
-                value += summed_to(values, part.unit, unit)
+                value += summed_to(np.fmax(values, _FLOOR) if part.owner else values, part.unit, unit)
             if is_last:
-                change = -found[-1] if self.pointwise else np.zeros(1)
+                change = -np.fmax(found[-1], self.floor) if self.pointwise else np.zeros(1)
             else:
                 inner, change = self._integrate(depth + 1, evaluator, state)
                 value += summed_to(inner, self.levels[depth + 1], unit)

@@ -118,7 +118,7 @@ def _state(plan: Plan, raw: RawDraws, seed: int) -> xr.Dataset:
     naming, variables = plan.table.naming, {}
     for name, values in raw.normals.items():
         variables[naming.of(f"normal {name}")] = labelled((naming.of(f"elements {name}"),), values, raw.chains)
-    for name, site in raw.sites.items():
+    for name, site in raw.density.sites.items():
         variables[naming.of(f"site {name}")] = xr.Variable(
             ("site_part", naming.of(f"rows {name}")), [site.precision, site.target]
         )

@@ -87,11 +87,12 @@ def _compiled(source: str, program: Program | None, key: str | None) -> Any:
     """Without a program this can only load, since the function that the source calls is missing."""
     helpers = ("pointer", "gather", "scatter", "project", "project_back")
     names = {"np": np, "carray": numba.carray, **{name: getattr(kernels, name) for name in helpers}}
-    if program is not None:
-        names["function"] = program.function()
-    function = compile_numba_function_src(source, "density", {**names, "__name__": __name__}, cache_key=key)
-    is_cached = key is not None and pytensor.config.numba__cache
-    return numba.cfunc("float64(int64, int64, int64, int64)", cache=is_cached)(function)
+    with pytensor.config.change_flags(numba__fastmath=False):  # see the note in kernels
+        if program is not None:
+            names["function"] = program.function()
+        function = compile_numba_function_src(source, "density", {**names, "__name__": __name__}, cache_key=key)
+        is_cached = key is not None and pytensor.config.numba__cache
+        return numba.cfunc("float64(int64, int64, int64, int64)", cache=is_cached)(function)
 
 
 def _from_disk_or_compiled(source: str, program: Program, key: str) -> Any:

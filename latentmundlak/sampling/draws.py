@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xarray as xr
 
-from latentmundlak.graph.density import Density, Site
+from latentmundlak.graph.density import Density
 
 
 @dataclass
@@ -16,7 +16,6 @@ class RawDraws:
     vector: np.ndarray
     density: Density
     normals: dict[str, np.ndarray] = field(default_factory=dict)  # by name; a row per active element
-    sites: dict[str, Site] = field(default_factory=dict)
     variables: dict[str, xr.DataArray] = field(default_factory=dict)  # those that only the PyMC model knows
     groups: dict[str, xr.Dataset] = field(default_factory=dict)  # sample_stats and the like
     attrs: dict[str, object] = field(default_factory=dict)

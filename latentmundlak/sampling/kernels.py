@@ -1,6 +1,7 @@
 """The compiled code that all models share: from the sampler's coordinates to a model's values, and back.
 
-nutpie calls `log_density` and `store_draw` with the address of a table, whose entries `Slot` names.
+Nothing here lets the compiler reorder arithmetic: it would do so differently from one compilation
+to the next, and one seed must give the same draws. nutpie calls `log_density` and `store_draw` with the address of a table, whose entries `Slot` names.
 """
 
 import math
@@ -15,7 +16,6 @@ from numba import carray, types
 from numba.extending import intrinsic
 
 DOUBLES = types.CPointer(types.float64)
-_REORDERED = {"reassoc", "contract"}  # lets sums be vectorised, and still respects infinities
 _BLOCK = 2048
 
 
@@ -74,7 +74,7 @@ def scatter(gradient: np.ndarray, places: np.ndarray, part: np.ndarray) -> None:
         gradient[places[index]] += part[index]
 
 
-@numba.njit(cache=True, fastmath=_REORDERED)
+@numba.njit(cache=True)
 def project(values: np.ndarray, places: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Each row of `columns` is a column of a design matrix. BLAS is several times slower on such narrow ones."""
     result = np.zeros(columns.shape[1])
@@ -87,13 +87,25 @@ def project(values: np.ndarray, places: np.ndarray, columns: np.ndarray) -> np.n
     return result
 
 
-@numba.njit(cache=True, fastmath=_REORDERED)
+@numba.njit(cache=True)
+def _inner(left: np.ndarray, right: np.ndarray) -> float:
+    """An inner product in four running sums, which the processor can advance together."""
+    a = b = c = d = 0.0
+    whole = len(left) // 4
+    for block in range(whole):
+        a += left[4 * block] * right[4 * block]
+        b += left[4 * block + 1] * right[4 * block + 1]
+        c += left[4 * block + 2] * right[4 * block + 2]
+        d += left[4 * block + 3] * right[4 * block + 3]
+    for index in range(4 * whole, len(left)):
+        a += left[index] * right[index]
+    return (a + b) + (c + d)
+
+
+@numba.njit(cache=True)
 def project_back(gradient: np.ndarray, places: np.ndarray, columns: np.ndarray, part: np.ndarray) -> None:
     for index in range(len(places)):
-        total = 0.0
-        for row in range(len(part)):
-            total += columns[index, row] * part[row]
-        gradient[places[index]] += total
+        gradient[places[index]] += _inner(columns[index], part)
 
 
 @numba.njit(cache=True, error_model="numpy")
@@ -111,7 +123,7 @@ def _bounded(line: float, lower: float, upper: float, knee: float) -> tuple[floa
     return lower + (upper - lower) * share, (upper - lower) * share * rest, line - 2 * softplus, rest - share
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath=_REORDERED)
+@numba.njit(cache=True, error_model="numpy")
 def _constrain(point: np.ndarray, table: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> float:
     """Fill in the parameters, and return the log Jacobian. `slopes` gets the derivatives of both."""
     free, dense = table[Slot.FREE.value], table[Slot.DENSE.value]
@@ -123,9 +135,7 @@ def _constrain(point: np.ndarray, table: np.ndarray, values: np.ndarray, slopes:
         values[index] = fixed[index]
     log_jacobian = 0.0
     for row in range(free):
-        mixed = 0.0 if row < dense else point[row]
-        for column in range(row + 1 if row < dense else 0):
-            mixed += matrix[row, column] * point[column]
+        mixed = _inner(matrix[row, : row + 1], point) if row < dense else point[row]
         line = bounds[Row.CENTRE.value, row] + bounds[Row.SCALE.value, row] * mixed
         lower = values[positions[row] - 1] if bounds[Row.FOLLOWS.value, row] else bounds[Row.LOWER.value, row]
         value, slope, log_slope, bend = _bounded(line, lower, bounds[Row.UPPER.value, row], bounds[Row.KNEE.value, row])
@@ -146,7 +156,7 @@ def _log_density(size: Any, point_at: Any, gradient_at: Any, result_at: Any, tab
     total = _constrain(point, table, values, slopes)
     for index in range(normals):
         values[count + index] = point[free + index]
-        total -= 0.5 * point[free + index] ** 2
+    total -= 0.5 * _inner(point[free:], point[free:])
     for slot in (Slot.LIKELIHOOD.value, Slot.PRIORS.value):
         total += _call_density(table[slot], values.ctypes.data, pull.ctypes.data, len(values), table[slot + 1])
     for index in range(normals):
@@ -161,9 +171,7 @@ def _log_density(size: Any, point_at: Any, gradient_at: Any, result_at: Any, tab
             gradient[row] = along
         for column in range(row + 1 if row < dense else 0):
             gradient[column] += matrix[row, column] * along
-    check = total + values[-1]  # also keeps `values` alive through the call above
-    for index in range(len(gradient)):
-        check += gradient[index]
+    check = total + _inner(gradient, gradient)
     result_at[0] = total
     return 0 if math.isfinite(check) else 4  # nutpie treats 4 as a divergence
 
@@ -183,7 +191,7 @@ def _store_draw(size: Any, stored: Any, point_at: Any, draw_at: Any, table_at: A
 @cache
 def log_density() -> Any:
     signature = types.int64(types.uint64, DOUBLES, DOUBLES, DOUBLES, types.voidptr)
-    return numba.cfunc(signature, cache=True, fastmath=_REORDERED)(_log_density)
+    return numba.cfunc(signature, cache=True)(_log_density)
 
 
 @cache

@@ -59,7 +59,7 @@ class _Run:
 def sample(plan: Plan, settings: Settings) -> RawDraws:
     started = time.perf_counter()
     with _blas().limit(limits=1):  # the chains already use the cores
-        target, sites = prepared_target(plan.table, plan.density, uses_sites=plan.collapse)
+        target = prepared_target(plan.table, plan.density, uses_sites=plan.collapse)
         if target.size == 0:
             raise ModelError("Every parameter is constant, so there is nothing to sample.")
         tune = settings.tune if settings.tune is not None else SHORT_WARMUP if target.is_standard else WARMUP
@@ -85,7 +85,7 @@ def sample(plan: Plan, settings: Settings) -> RawDraws:
         coords = {"chain": np.arange(settings.chains), "draw": np.arange(len(draws[0][draws_of_chain]))}
         vector, normals = _unpacked(target, [chain[draws_of_chain] for chain in draws])
         groups = {"sample_stats": xr.Dataset(kept, coords, attrs)}
-        return RawDraws(settings.chains, vector, target.density, normals, sites, groups=groups, attrs=attrs)
+        return RawDraws(settings.chains, vector, target.density, normals, groups=groups, attrs=attrs)
 
     result = part(slice(run.tune, None))
     result.warmup = part(slice(run.tune)) if settings.keeps_warmup else None

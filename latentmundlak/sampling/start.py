@@ -9,36 +9,32 @@ import numpy as np
 from scipy import optimize
 
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.density import Density, Site, site_parts, standardised
+from latentmundlak.graph.density import Density, site_parts
 from latentmundlak.graph.parameters import Parameter, ParameterTable
-from latentmundlak.graph.sites import improved_sites
+from latentmundlak.graph.sites import with_sites
 from latentmundlak.sampling.priors import PriorLayout, layout_of
 from latentmundlak.sampling.target import Coordinates, Target
 
 MOST_DENSE = 600  # past this many parameters, only their scales are adapted
-_SITE_ROUNDS = 3
+_SITE_ROUNDS = 2
 _FEW_GROUPS = 12  # with fewer, a group sd has a long right tail, which only a logarithm tames
 _KNEE = 0.25  # as a share of the sd at the mode
 
 
-def prepared_target(table: ParameterTable, base: Density, uses_sites: bool) -> tuple[Target, dict[str, Site]]:
+def prepared_target(table: ParameterTable, base: Density, uses_sites: bool) -> Target:
     layout = layout_of(table)
     guess, coordinates = _first_guess(table, layout)
-    sites: dict[str, Site] = {}
-    density = base
-    for round_ in range(_SITE_ROUNDS if uses_sites and site_parts(base) else 0):
-        for _ in range(2 if round_ == 0 else 1):
-            sites = improved_sites(base, density, guess[:, None], sites)
-            density = standardised(base, sites)
-        if round_ < _SITE_ROUNDS - 1:
-            target = Target(density, layout, coordinates)
-            _settle(target, rounds=1 + (round_ == 0))
-            guess, coordinates = target.parameters(np.zeros(target.free)), target.coordinates
-    target = Target(density, layout, coordinates)
+    uses_sites = uses_sites and bool(site_parts(base))
+    target = Target(with_sites(base, guess[:, None]) if uses_sites else base, layout, coordinates)
+    # Sites are fitted at the mode, which in turn depends on the sites.
+    for _ in range(_SITE_ROUNDS if uses_sites else 0):
+        _settle(target, rounds=2)
+        mode = target.parameters(np.zeros(target.free))[:, None]
+        target = Target(with_sites(base, mode, start=target.density), layout, target.coordinates)
     _settle(target, rounds=6)
     if target.is_standard:
         _bend_scales(target, table)
-    return target, sites
+    return target
 
 
 def _guess_of(parameter: Parameter, table: ParameterTable) -> tuple[np.ndarray | float, np.ndarray | float]:

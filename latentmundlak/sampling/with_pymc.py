@@ -136,4 +136,4 @@ def _raw_draws(
     }
     hidden = {name for parameter in plan.table.parameters for name in entry_names(parameter.name, parameter.prior)}
     variables = {name: array for name, array in variables.items() if name not in hidden}
-    return RawDraws(chains, vector, plan.density, normals, {}, variables, groups, dict(posterior.attrs))
+    return RawDraws(chains, vector, plan.density, normals, variables, groups, dict(posterior.attrs))

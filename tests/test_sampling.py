@@ -1,0 +1,143 @@
+"""The compiled density, its cache, and what the sampler does with it."""
+
+import _thread
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import xarray as xr
+from helpers import evaluate, grouped_data
+from scipy import stats
+
+import latentmundlak as lm
+from latentmundlak.results import tree
+from latentmundlak.sampling import compiler
+from latentmundlak.sampling.start import prepared_target
+
+FORMULA = "Y ~ X + Z + latent(X, gr=id) + (1|id)"
+
+
+@pytest.fixture(scope="module")
+def siblings():
+    return lm.load_data("siblings_gaussian")
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "priors"),
+    [
+        ("b ~ x + z + latent(x, gr=g) + (1|g)", "bernoulli", None),
+        ("o ~ w + (1|g)", "cumulative", None),
+        (
+            "y ~ x + z + w",
+            "gaussian",
+            [lm.set_prior("normal(0, 1)", coef="x", lb=-1, ub=2), lm.set_prior("", coef="z", ub=3)],
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The intercept is omitted")
+def test_the_gradient_is_that_of_the_log_density(formula, family, priors):
+    model = lm.Model(formula, grouped_data(np.resize([1, 2, 3], 90)), family, priors)
+    target = prepared_target(model.table, model.plan(True).density, uses_sites=True)
+    point, step = np.random.default_rng(0).normal(size=target.size), 1e-5
+    differences = [
+        (target(point + step * e)[0] - target(point - step * e)[0]) / (2 * step) for e in np.eye(target.size)
+    ]
+    np.testing.assert_allclose(target(point)[1], differences, atol=1e-5)
+
+
+def test_the_compiled_density_is_the_likelihood_times_the_priors_times_the_jacobian(siblings):
+    scales = ["1|id_sigma", "sigma", "X_1|id_sigma"]
+    priors = dict.fromkeys(scales, "gamma(2, 1)") | {"X_sigma": "uniform(0.5, 2)"}
+    priors |= dict.fromkeys(["Intercept", "X", "Z", "latent(X, gr=id)", "X_Intercept", "X_Z"], "normal(1, 2)")
+    model = lm.Model(FORMULA, siblings, priors=priors)
+    target = prepared_target(model.table, model.plan(True).density, uses_sites=True)
+
+    def by_hand(point):
+        vector, step = target.parameters(point), 1e-5
+        jacobian = [
+            (target.parameters(point + step * e) - target.parameters(point - step * e)) / (2 * step) for e in np.eye(10)
+        ]
+        values = {p.name: vector[p.positions] for p in model.table.parameters if p.name != "X_sigma"}
+        prior = sum(
+            (stats.gamma(2) if name in scales else stats.norm(1, 2)).logpdf(value) for name, value in values.items()
+        )
+        return (
+            evaluate([model.plan(True).density.total()], vector[:, None])[0][0] + prior + np.linalg.slogdet(jacobian)[1]
+        )
+
+    differences = [target(point)[0] - by_hand(point) for point in np.random.default_rng(0).normal(size=(4, 10))]
+    assert np.ptp(differences) < 1e-6
+
+
+def test_other_names_sizes_and_constants_reuse_the_compiled_code(siblings):
+    lm.Model(FORMULA, siblings).fit(progressbar=False)
+    loaded = set(compiler._loaded)
+    other = grouped_data(np.resize([1, 2, 3, 5], 1000))
+    lm.Model("y ~ x + z + m + latent(x, gr=g) + (1|g)", other, priors={"x": "normal(0, 3)"}).fit(progressbar=False)
+    assert set(compiler._loaded) == loaded
+
+
+def test_one_seed_gives_the_same_draws_on_any_number_of_cores(siblings):
+    first, second, third = (
+        lm.Model(FORMULA, siblings).fit(random_seed=seed, cores=cores, progressbar=False)["posterior"]
+        for seed, cores in ((3, 1), (3, 2), (4, 2))
+    )
+    xr.testing.assert_equal(first, second)
+    assert not first["1|id"].equals(third["1|id"])
+
+
+def test_fresh_cached_shared_and_damaged_caches_give_the_same_draws(tmp_path):
+    script = (
+        "import latentmundlak as lm; data = lm.load_data('reedfrogs');"
+        "print(lm.Model('surv ~ density', data).fit(random_seed=1, progressbar=False)['posterior']['density'].sum().item())"
+    )
+
+    def start():
+        variables = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
+        return subprocess.Popen([sys.executable, "-c", script], env=variables, stdout=subprocess.PIPE, text=True)
+
+    results = [process.communicate()[0] for process in [start(), start()]]
+    entries = sorted(tmp_path.glob("numba/*density-*.nbc"))
+    assert len(entries) == 2  # the likelihood and the priors
+    content = bytearray(entries[0].read_bytes())
+    content[2000:2400] = bytes(400)
+    entries[0].write_bytes(content)
+    entries[1].write_bytes(b"")
+    results.append(start().communicate()[0])
+    assert len({float(result) for result in results}) == 1
+
+
+def test_sampled_values_too_large_to_store_are_the_same_on_request(monkeypatch, tmp_path):
+    model = lm.Model(FORMULA, lm.load_data("siblings_bernoulli"), "bernoulli")
+    options = {"draws": 50, "tune": 100, "random_seed": 1, "progressbar": False, "compute_convergence_checks": False}
+    stored = model.fit(**options)["posterior"]
+    monkeypatch.setattr(tree, "MOST_STORED", 10)
+    model.save(tmp_path / "fit", model.fit(**options))
+    model, deferred = lm.load(tmp_path / "fit")
+    assert "1|id" not in deferred["posterior"]
+    for name in ("1|id", "X_latent|id"):
+        xr.testing.assert_allclose(model.draws(deferred.sel(chain=[1, 3]), name), stored[name].sel(chain=[1, 3]))
+
+
+def test_a_short_run_warns_with_advice(siblings):
+    with pytest.warns(lm.ConvergenceWarning, match=r"has not converged.*draws=4000"):
+        lm.Model(FORMULA, siblings).fit(draws=20, tune=5, random_seed=1, progressbar=False)
+
+
+def test_an_interrupted_fit_raises_and_leaves_the_model_usable(siblings):
+    model = lm.Model(FORMULA, siblings)
+    before = model.fit(random_seed=1, progressbar=False)["posterior"]
+    timer = threading.Timer(1, _thread.interrupt_main)
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(draws=10, tune=2_000_000, progressbar=False)
+    timer.join()
+    xr.testing.assert_equal(model.fit(random_seed=1, progressbar=False)["posterior"], before)
+
+
+def test_draws_that_cannot_fit_in_memory_are_refused(siblings):
+    with pytest.raises(lm.ModelError, match=r"GB of memory.*fewer draws"):
+        lm.Model(FORMULA, siblings).fit(draws=10**11)
