@@ -1,7 +1,17 @@
 """Latent Mundlak models from R-style formulas: Bambi's syntax plus latent(), me() and mi()."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
+
+# Importing PyMC makes a million objects and no garbage. Not searching them saves a sixth of the time.
+_collects = gc.isenabled()
+gc.disable()
+try:
+    import bambi  # noqa: F401
+finally:
+    if _collects:
+        gc.enable()
 
 from bambi import (
     Family,

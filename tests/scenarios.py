@@ -54,7 +54,7 @@ def ordinal_exposure(rng):
         codes = np.digitize(rng.logistic(u), [-1, 0.8])
         return codes, pd.Categorical.from_codes(codes, ["low", "mid", "high"], ordered=True)
 
-    formula, data, truth = _exposure(rng, draw)
+    formula, data, _ = _exposure(rng, draw)
     return formula.replace("score", "x"), data, {"latent(x, gr=g)": 1.5, "x[mid]": 0.5, "x[high]": 1}
 
 

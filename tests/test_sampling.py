@@ -14,7 +14,7 @@ from scipy import stats
 
 import latentmundlak as lm
 from latentmundlak.results import tree
-from latentmundlak.sampling import compiler
+from latentmundlak.sampling import cache
 from latentmundlak.sampling.start import prepared_target
 
 FORMULA = "Y ~ X + Z + latent(X, gr=id) + (1|id)"
@@ -74,10 +74,10 @@ def test_the_compiled_density_is_the_likelihood_times_the_priors_times_the_jacob
 
 def test_other_names_sizes_and_constants_reuse_the_compiled_code(siblings):
     lm.Model(FORMULA, siblings).fit(progressbar=False)
-    loaded = set(compiler._loaded)
+    loaded = set(cache._loaded)
     other = grouped_data(np.resize([1, 2, 3, 5], 1000))
     lm.Model("y ~ x + z + m + latent(x, gr=g) + (1|g)", other, priors={"x": "normal(0, 3)"}).fit(progressbar=False)
-    assert set(compiler._loaded) == loaded
+    assert set(cache._loaded) == loaded
 
 
 def test_one_seed_gives_the_same_draws_on_any_number_of_cores(siblings):
@@ -92,7 +92,8 @@ def test_one_seed_gives_the_same_draws_on_any_number_of_cores(siblings):
 def test_fresh_cached_shared_and_damaged_caches_give_the_same_draws(tmp_path):
     script = (
         "import latentmundlak as lm; data = lm.load_data('reedfrogs');"
-        "print(lm.Model('surv ~ density', data).fit(random_seed=1, progressbar=False)['posterior']['density'].sum().item())"
+        "idata = lm.Model('surv ~ density', data).fit(random_seed=1, progressbar=False);"
+        "print(idata['posterior']['density'].sum().item())"
     )
 
     def start():
@@ -100,7 +101,7 @@ def test_fresh_cached_shared_and_damaged_caches_give_the_same_draws(tmp_path):
         return subprocess.Popen([sys.executable, "-c", script], env=variables, stdout=subprocess.PIPE, text=True)
 
     results = [process.communicate()[0] for process in [start(), start()]]
-    entries = sorted(tmp_path.glob("numba/*density-*.nbc"))
+    entries = sorted(tmp_path.glob("numba/string.density-*.nbc"))
     assert len(entries) == 2  # the likelihood and the priors
     content = bytearray(entries[0].read_bytes())
     content[2000:2400] = bytes(400)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
-import pandas as pd
 
 from latentmundlak.design.groups import summing_matrix
 from latentmundlak.graph.expression import (
@@ -24,9 +23,6 @@ from latentmundlak.graph.expression import (
 
 # Each variable's coefficient. The key ONE holds the part that is free of variables.
 type LinearForm = dict[Node, Node]
-
-# Treating alike elements together pays when there are at least this many to a class.
-LEAST_CLASS_SIZE = 3
 
 
 class NotLinear(Exception):
@@ -121,9 +117,7 @@ def _summed_column(column: Node, source: Unit, target: Unit | None) -> Node:
             values = np.broadcast_to(spread(column.payload, column.unit, source), source.size)
             if target is None:
                 return data(values.sum())
-            sums = np.bincount(source.parents[target], values, target.size)
-            is_count = not column.is_value and not (sums % 1).any()
-            return _by_class(sums, target) if is_count else data(sums, target, column.is_value)
+            return data(np.bincount(source.parents[target], values, target.size), target, column.is_value)
         matrix, positions = spread(column.payload[0], column.unit, source), column.payload[1]
         if target is None:
             single = Unit("total", 1)
@@ -131,19 +125,6 @@ def _summed_column(column: Node, source: Unit, target: Unit | None) -> Node:
         return dot(summing_matrix(source.parents[target], target.size) @ matrix, positions, target)
 
     return shared(("summed", column.serial, source, target), summed)
-
-
-def _by_class(values: np.ndarray, unit: Unit) -> Node:
-    """Values such as group sizes, once per distinct one, so that functions of them are not computed per group."""
-    codes, distinct = pd.factorize(values)
-    if len(distinct) * LEAST_CLASS_SIZE > unit.size:
-        return data(values, unit)
-    classes = next((parent for parent, own in unit.parents.items() if np.array_equal(own, codes)), None)
-    if classes is None:
-        classes = Unit("classes", len(distinct), relatives=unit.relatives)
-        for inner in [relative for relative in unit.relatives if relative.is_within(unit)]:
-            inner.parents[classes] = spread(codes, unit, inner)
-    return data(distinct, classes)
 
 
 def flattened(node: Node) -> Node:

@@ -61,8 +61,8 @@ def expression_of(
         what = f"{part.callee}()" if isinstance(part, LazyCall) else repr(getattr(part, "symbol", part))
         raise error_at(
             part,
-            f"{part} is not supported: {what} cannot transform a latent value or a parameter. Use arithmetic, exp, log, "
-            "sqrt, abs, inv_logit, center or scale, as in I(latent(x, gr=g)**2).",
+            f"{part} is not supported: {what} cannot transform a latent value or a parameter. Use arithmetic, "
+            "exp, log, sqrt, abs, inv_logit, center or scale, as in I(latent(x, gr=g)**2).",
         )
 
     return convert(lazy)

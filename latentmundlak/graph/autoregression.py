@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentmundlak.design.records import Linear, Variable
-from latentmundlak.formula.calls import GroupKey, specials
+from latentmundlak.formula.calls import GroupKey, Special, specials
 from latentmundlak.graph.algebra import NotLinear, linear_form
 from latentmundlak.graph.expression import ONE, ZERO, Given, Node, Unit, data, dot, effect, indicator, square
 from latentmundlak.graph.pooling import pooled_squares
@@ -94,23 +94,11 @@ def _unseen_input(builder: Builder, variable: Variable, group: GroupKey) -> tupl
     return mean, total / data(rows.size - grouping.size)
 
 
-def lagged_deviation(builder: Builder, variable: Variable, group: GroupKey, time: str) -> Node:
+def lagged_deviation(builder: Builder, variable: Variable, lag: Special, name: str) -> Node:
     """Another variable's deviation from its latent mean one step earlier. Unobserved ones follow its sub-model."""
-    lag = next(
-        special
-        for user in builder.design.variables.values()
-        for special in user.spec.response.specials()
-        if special.kind == "lag"
-        and special.is_latent
-        and (special.x.variable, special.group, special.time) == (variable.name, group, time)
-    )
+    assert lag.group is not None
     rows, (previous, steps) = builder.units.rows, builder.sample.previous(lag, lag.x.x)
     is_gap = indicator(steps != 1, rows)
-    seen = data(previous[:, 0], rows, is_value=True) - builder.expected_value(variable, group)
-
-    def imputed() -> Node:
-        return (1 - is_gap) * seen + is_gap * builder.residual_sd(variable) * effect(str(lag), rows, steps != 1)
-
-    value = builder.unless_fitted(Given(builder.table.naming.of(str(lag)) + "_latent"), rows, imputed)
-    builder.lagged[builder.table.naming.of(str(lag)) + "_latent"] = value
-    return value
+    seen = data(previous[:, 0], rows, is_value=True) - builder.expected_value(variable, lag.group)
+    unseen = builder.residual_sd(variable) * effect(name, rows, steps != 1)
+    return builder.unless_fitted(Given(name), rows, lambda: (1 - is_gap) * seen + is_gap * unseen)

@@ -44,7 +44,7 @@ def once[**P, T](method: Callable[Concatenate[Builder, P], T]) -> Callable[Conca
         key = (method.__name__, *args, *kwargs.items())
         if key not in self.built:
             self.built[key] = method(self, *args, **kwargs)
-        return self.built[key]  # type: ignore[no-any-return]
+        return self.built[key]
 
     return cached
 
@@ -269,7 +269,7 @@ class Builder:
         """The value of a latent term in one of `user`'s formulas."""
         if special.kind == "lag":
             lagged = self.design.variables[special.x.variable]
-            return self.own_lag(user) if lagged is user else self.lagged_deviation(lagged, special.group, special.time)
+            return self.own_lag(user) if lagged is user else self.lagged_deviation(lagged, special)
         variable = self.design.variables[special.variable]
         if not special.uses_latent_mean:
             return self.true_value(variable)
@@ -284,6 +284,8 @@ class Builder:
         is_count = variable.coding.shape == "trials"
         return data(self.measurements(variable).values[:, 1], self.units.rows) * mean if is_count else mean
 
-    @once
-    def lagged_deviation(self, variable: Variable, group: GroupKey, time: str) -> Node:
-        return autoregression.lagged_deviation(self, variable, group, time)
+    def lagged_deviation(self, variable: Variable, lag: Special) -> Node:
+        name = self.table.naming.of(f"{lag}_latent")
+        if name not in self.lagged:
+            self.lagged[name] = autoregression.lagged_deviation(self, variable, lag, name)
+        return self.lagged[name]

@@ -37,7 +37,7 @@ _INVERSE_LINKS = {
 
 def inverse_link(link: Any, eta: Node) -> Node:
     if link.name in _INVERSE_LINKS:
-        return _INVERSE_LINKS[link.name](eta)  # type: ignore[no-any-return,no-untyped-call]
+        return _INVERSE_LINKS[link.name](eta)
     return Node("link", (eta,), eta.unit, link)
 
 

@@ -122,7 +122,7 @@ def random_function(distribution: Distribution, count: int, seed: int) -> Callab
     """Draws of a response, from flat vectors of its parameters."""
     inputs = _vectors(count)
     draws = distribution.random(inputs)
-    return pm.compile(inputs, draws, random_seed=seed, mode=_THROUGH_NUMPY, on_unused_input="ignore")  # type: ignore[no-any-return]
+    return pm.compile(inputs, draws, random_seed=seed, mode=_THROUGH_NUMPY, on_unused_input="ignore")
 
 
 class _Locked:

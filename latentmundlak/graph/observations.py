@@ -85,8 +85,9 @@ def outputs_of(builder: Builder) -> list[Output]:
             outputs.append(Output(naming.of(name), (), None, {(): correlation}))
     for term, record in table.effects.items():
         assert record.slot.variable is not None
-        widths = (term.term.width, len(record.slot.variable.coefficient_levels(record.slot.parameter) or [0]))
-        elements = {builder.index_of(term, element): element for element in itertools.product(*map(range, widths))}
+        levels = record.slot.variable.coefficient_levels(record.slot.parameter) or [""]
+        pairs = itertools.product(range(term.term.width), range(len(levels)))
+        elements = {builder.index_of(term, element): element for element in pairs}
         unit, effects = builder.units.group(term.group), {i: builder.group_effect(term, e) for i, e in elements.items()}
         outputs.append(Output(record.name, record.dims, unit, effects, term.group))
         if all(node.op != "given" for node in effects.values()) and naming.is_noncentered(record.slot):
@@ -101,7 +102,8 @@ def outputs_of(builder: Builder) -> list[Output]:
 
     for variable in builder.design.variables.values():
         spec = variable.spec
-        for group in dict.fromkeys([*spec.mean_groups, *filter(None, [spec.own_lag and spec.own_lag.group])]):
+        own = [spec.own_lag.group] if spec.own_lag and spec.own_lag.group else []
+        for group in dict.fromkeys([*spec.mean_groups, *own]):
             add(variable.mean_name(group), group, builder.latent_mean(variable, group, "link"))
         if spec.has_true_value or builder.is_imputed(variable):
             add(variable.true_name, spec.unit, builder.true_value(variable))

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from latentmundlak.graph.algebra import LEAST_CLASS_SIZE, NotLinear, group_sum, linear_form, substitute
+from latentmundlak.graph.algebra import NotLinear, group_sum, linear_form, substitute
 from latentmundlak.graph.expression import (
     ELEMENTWISE,
     Node,
@@ -15,6 +15,9 @@ from latentmundlak.graph.expression import (
     square,
     walk,
 )
+
+# Pooling pays when there are at least this many elements to a class.
+_LEAST_CLASS_SIZE = 3
 
 
 def pooled_total(node: Node, unit: Unit) -> Node:
@@ -71,7 +74,7 @@ def classes_of(roots: list[Node], unit: Unit) -> tuple[Unit, np.ndarray, list[No
     for key in [*(unit.parents[source] for source in sources), *(spread(c.payload, c.unit, unit) for c in columns)]:
         key_codes, distinct = pd.factorize(key)
         codes = pd.factorize(codes * len(distinct) + key_codes)[0]
-        if (codes.max() + 1) * LEAST_CLASS_SIZE > unit.size:
+        if (codes.max() + 1) * _LEAST_CLASS_SIZE > unit.size:
             return None
     examples = np.zeros(codes.max() + 1, dtype=np.intp)
     examples[codes] = np.arange(unit.size)

@@ -60,7 +60,7 @@ def linear(builder: Builder, variable: Variable, formula: Linear, level: int = 0
         matrix, position = np.hstack(blocks), np.concatenate(positions)
         is_used = matrix.any(axis=0) if at else np.ones(len(position), dtype=bool)
         parts.insert(0, dot(matrix if is_used.all() else matrix[:, is_used], position[is_used], site.unit))
-    if builder.knowledge.has_group_effects or variable.spec.is_latent and not variable.spec.is_outcome:
+    if builder.knowledge.has_group_effects or (variable.spec.is_latent and not variable.spec.is_outcome):
         for effect in formula.effects:
             if at is None or (
                 effect.term.kind == "intercept" and site.unit.is_within(builder.units.group(effect.group))
@@ -130,7 +130,7 @@ class _Site:
             return [ONE]
         assert term.layout is not None
         observed = [self._placed(column) for column in self.columns(term).T]
-        found = {}
+        found: dict[int, Node] = {}
         for index, product in self._factor_products(term):
             found |= {int(term.layout[(row, *index)]): column * product for row, column in enumerate(observed)}
         return [found[index] for index in range(term.width)]
@@ -147,7 +147,7 @@ class _Site:
             )
         columns = self.columns(term)
         return add_all(
-            dot(columns, positions[term.layout[(slice(None), *index)]], self.unit) * product
+            dot(columns, positions[np.moveaxis(term.layout, 0, -1)[index]], self.unit) * product
             for index, product in self._factor_products(term)
         )
 

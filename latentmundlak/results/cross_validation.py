@@ -76,8 +76,8 @@ def _held_out_groups(fit: Fit, by: str) -> GroupKey:
             homes = [np.unique(rows.pick(grouping.codes)[column != 0]) for column in term.plug_in.T]
             if sum(len(home) == 1 for home in homes) >= (grouping.size - 1) / 2:
                 raise ModelError(
-                    f"LOO by {by} is refused: {term.name} gives each group a coefficient of its own, about which the other "
-                    "groups say nothing. Leave out rows instead, or use (1|g)."
+                    f"LOO by {by} is refused: {term.name} gives each group a coefficient of its own, about which "
+                    "the other groups say nothing. Leave out rows instead, or use (1|g)."
                 )
     return key
 

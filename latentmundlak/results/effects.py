@@ -45,7 +45,8 @@ class _Exposure:
 
 
 def effect_draws(fit: Fit, means: Mapping[str, str] | None = None) -> list[Effect]:
-    found, unused = [], dict(means or {})
+    found: list[Effect] = []
+    unused = dict(means or {})
     for variable, parameter, linear in fit.design.linear_predictors():
         if variable.spec.response.main is not None:
             response = variable.name if parameter == variable.parent else variable.prefix + parameter
@@ -70,10 +71,8 @@ def _exposures(fit: Fit, linear: Linear, means: Mapping[str, str], unused: dict[
             (exposure.within if special.kind == "within" else exposure.means)[special.group] = term
         for name, text in means.items():
             if brms_spelling(str(text)).replace("grEQ", "") == brms_spelling(term.name).replace("grEQ", ""):
-                if name not in fit.design.sample.frame.columns:
-                    raise ModelError(
-                        f"means= names {name!r}, which is not a column.{near_miss(name, fit.design.sample.frame.columns)}"
-                    )
+                if name not in (columns := fit.design.sample.frame.columns):
+                    raise ModelError(f"means= names {name!r}, which is not a column.{near_miss(name, columns)}")
                 exposures.setdefault(name, _Exposure()).means[_group_of(fit, linear, term)] = term
                 unused.pop(name, None)
     for term in (term for term in linear.slopes if len(term.expressions) == 1):
@@ -144,18 +143,16 @@ def _effects_of(fit: Fit, response: str, linear: Linear, name: str, exposure: _E
             results.append(("between", group, _coefficients(fit, linear, term), scale))
     slot = fit.table.slots[linear.prefix + terms[0].name]
     assert slot.variable is not None
-    columns, levels = (
-        terms[0].levels if terms[0].width > 1 else [None],
-        slot.variable.coefficient_levels(slot.parameter) or [None],
-    )
+    columns: list[Any] = terms[0].levels or [None] if terms[0].width > 1 else [None]
+    levels: list[Any] = list(slot.variable.coefficient_levels(slot.parameter) or ()) or [None]
     for (effect, group, draws, scale), (i, column), (j, level) in itertools.product(
-        results, enumerate(columns or ()), enumerate(levels)
+        results, enumerate(columns), enumerate(levels)
     ):
         yield Effect(
             effect, _labelled(response, level), _labelled(name, column), ":".join(group), draws[i, j], scale, note
         )
     for group, term in exposure.means.items():
-        for column, draws in zip(columns or (), _reliabilities(fit, term, group), strict=False):
+        for column, draws in zip(columns, _reliabilities(fit, term, group), strict=False):
             yield Effect(
                 "reliability", response, _labelled(name, column), ":".join(group), draws, "of the observed means"
             )
@@ -242,8 +239,8 @@ def effects_table(fit: Fit, means: Mapping[str, str] | None, prob: float) -> pd.
     effects = effect_draws(fit, means)
     if not effects:
         raise ModelError(
-            "The model has no latent(), between() or within() term to read effects from. If another term is a group "
-            'mean, say whose, as in means={"X": "me(Xbar, Xse, gr=id)"}.'
+            "The model has no latent(), between() or within() term to read effects from. If another term is "
+            'a group mean, say whose, as in means={"X": "me(Xbar, Xse, gr=id)"}.'
         )
     rows, stem = [], f"hdi{100 * prob:g}"
     for effect in effects:

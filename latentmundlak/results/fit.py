@@ -56,11 +56,18 @@ class Fit:
 
     def values(self, name: str, index: np.ndarray | None = None) -> np.ndarray:
         """A group-level or row-level variable: the elements at `index`, then its further dims, then the draws."""
-        if name in self.posterior or STATE_GROUP not in self.idata.children:
+        if not self.is_deferred(name):
             dims = self.outputs[name].dims if name in self.outputs else self.posterior[name].dims[2:]
-            return self.stored(name, dims, index)  # type: ignore[arg-type]
+            return self.stored(name, dims, index)
+        return self.recovered([name], index)[0]
+
+    def is_deferred(self, name: str) -> bool:
+        return name not in self.posterior and name in self.outputs and STATE_GROUP in self.idata.children
+
+    def recovered(self, names: list[str], index: np.ndarray | None) -> list[np.ndarray]:
+        """`values` of deferred variables on one unit. Making them together is faster, since they share normals."""
         plan, recovery = self._recovery
-        return np.moveaxis(recovery.values([plan.outputs[name]], index)[0], -2, 0)
+        return [np.moveaxis(values, -2, 0) for values in recovery.values([plan.outputs[name] for name in names], index)]
 
     def given(self, node: Node, index: np.ndarray) -> np.ndarray:
         """Supplies the fitted values to expressions on the training sample."""
@@ -74,7 +81,7 @@ class Fit:
         sites = {owner: Site(*state[key].to_numpy()) for owner, key in keys.items() if key in state}
         density = standardised(plan.density, sites) if sites else plan.density
         arrays = {node.payload.name: state[naming.of(f"normal {node.payload.name}")] for node in density.sampled()}
-        normals = {name: draws_along(array, array.dims[2:]) for name, array in arrays.items()}  # type: ignore[arg-type]
+        normals = {name: draws_along(array, array.dims[2:]) for name, array in arrays.items()}
         chains, draws = int(state.attrs["chains"]), int(state.attrs["draws"])
         chosen = (self.coords["chain"][:, None] * draws + self.coords["draw"]).ravel()
         is_all = np.array_equal(chosen, np.arange(chains * draws))

@@ -8,7 +8,7 @@ from bambi import Prior
 
 from latentmundlak import adapter
 from latentmundlak.design.sample import Sample
-from latentmundlak.graph.expression import Given, Node, leaves
+from latentmundlak.graph.expression import Node, leaves
 from latentmundlak.graph.parameters import GroupEffects
 from latentmundlak.results.fit import Fit
 
@@ -21,11 +21,20 @@ class FittedValues:
         self._found: dict[str, tuple[np.ndarray, np.ndarray | None]] = {}
 
     def prepare(self, roots: list[Node]) -> None:
-        for node in leaves(roots, "given"):
-            if node.payload.name not in self._found:
-                self._found[node.payload.name] = self._fetch(node.payload)
+        wanted = {node.payload.name: node.payload.group for node in leaves(roots, "given")}
+        wanted = {name: group for name, group in wanted.items() if name not in self._found}
+        for group in dict.fromkeys(wanted.values()):
+            fitted = None if group is None else self.sample.grouping(group).fitted
+            names = [name for name in wanted if wanted[name] == group]
+            if deferred := list(filter(self.fit.is_deferred, names)):
+                index = None if fitted is None else np.maximum(fitted, 0)
+                places = None if fitted is None else np.where(fitted < 0, -1, np.arange(len(fitted)))
+                self._found |= {
+                    n: (v, places) for n, v in zip(deferred, self.fit.recovered(deferred, index), strict=True)
+                }
+            self._found |= {name: self._stored(name, fitted) for name in names if name not in deferred}
 
-    def __call__(self, node: Node, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:  # noqa: B008
+    def __call__(self, node: Node, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
         values, places = self._found[node.payload.name]
         values = values[(slice(None), *node.payload.element, draws)]
         if places is None:
@@ -47,20 +56,16 @@ class FittedValues:
             basis, weights.reshape(basis.shape[1], *weights.shape[1 + (term.by_levels is not None) :]), 1
         )
 
-    def _fetch(self, what: Given) -> tuple[np.ndarray, np.ndarray | None]:
-        if what.name in self.fit.plans(False).hsgp_terms:
-            return self.process(what.name), None
-        fitted = None if what.group is None else self.sample.grouping(what.group).fitted
-        if fitted is None:
-            return self.fit.values(what.name), None
-        record = next((r for r in self.fit.table.effects.values() if r.name == what.name and not r.is_normal), None)
-        if record is not None and (fitted < 0).any():
-            values = self.fit.values(what.name, np.maximum(fitted, 0))
-            values[fitted < 0] = self._from_population(record, values[fitted < 0].shape)
-            return values, None
-        if what.name in self.fit.posterior:
-            return self.fit.values(what.name), fitted
-        return self.fit.values(what.name, np.maximum(fitted, 0)), np.where(fitted < 0, -1, np.arange(len(fitted)))
+    def _stored(self, name: str, fitted: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+        """The values, and each level's place in them unless it is its own."""
+        if name in self.fit.plans(True).hsgp_terms:
+            return self.process(name), None
+        record = next((r for r in self.fit.table.effects.values() if r.name == name and not r.is_normal), None)
+        if record is None or fitted is None or (fitted >= 0).all():
+            return self.fit.values(name), fitted
+        values = self.fit.values(name, np.maximum(fitted, 0))
+        values[fitted < 0] = self._from_population(record, values[fitted < 0].shape)
+        return values, None
 
     def _from_population(self, record: GroupEffects, shape: tuple[int, ...]) -> np.ndarray:
         """Group effects for new groups, under a prior that is not normal."""

@@ -12,7 +12,7 @@ from latentmundlak.design.responses import trials_of
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.graph.builder import Builder, Knowledge
 from latentmundlak.graph.expression import Node, data
-from latentmundlak.graph.families import Distribution
+from latentmundlak.graph.families import Distribution, Parameters
 from latentmundlak.graph.numeric import Evaluator, evaluate_in_blocks, random_function
 from latentmundlak.graph.observations import observation_of
 from latentmundlak.graph.pymc_model import OBS_DIM
@@ -66,55 +66,44 @@ class Prediction:
 
     def run(self, draws_response: bool) -> tuple[xr.Dataset, xr.Dataset | None]:
         """The family's parameters that have formulas and, if asked for, draws of the response."""
-        builder, variable, table, rows = (
-            self._builder(reads_response=False),
-            self.variable,
-            self.fit.table,
-            self._rows(),
-        )
-        found = {
-            name: builder.family_parameter(variable, name)
-            for name in variable.family_parameters
-            if name in variable.predictors
-        }
-        roots = [node for value in found.values() for node in (value if isinstance(value, list) else [value])]
-        arguments: tuple[Node, ...] = ()
+        builder, variable, rows = self._builder(reads_response=False), self.variable, self._rows()
+        names = [name for name in variable.family_parameters if name in variable.predictors]
+        parameters = {name: builder.family_parameter(variable, name) for name in names}
+        roots = [node for value in parameters.values() for node in (value if isinstance(value, list) else [value])]
         if draws_response:
-            distribution, arguments = Distribution.of(
-                variable.coding, builder.likelihood_parameters(variable), self._context(builder)
-            )
-        # Scalars and data are cheap to make again for each chunk, and would each take the result's memory.
-        extra = [
-            node
-            for node in dict.fromkeys(arguments)
-            if node not in roots and node.unit is not None and node.op != "data"
-        ]
-        values = self._evaluated(builder, roots + extra, rows)
-        variables = {}
-        for name, value in found.items():
-            start = roots.index(value[0] if isinstance(value, list) else value)
-            own = np.moveaxis(values[start : start + len(value)], 0, 1) if isinstance(value, list) else values[start]
+            likelihood = builder.likelihood_parameters(variable)
+            distribution, arguments = Distribution.of(variable.coding, likelihood, self._context(builder))
+            # Scalars and data are cheap to make again for each chunk, and would each take the result's memory.
+            roots += [
+                node for node in dict.fromkeys(arguments) if node not in roots and node.unit and node.op != "data"
+            ]
+        values, coords = self._evaluated(builder, roots, rows), {**self.fit.coords, OBS_DIM: rows}
+        posterior = dataset(self.fit.table, self._parameter_variables(parameters, values), coords)
+        if not draws_response:
+            return posterior, None
+        drawn = self._drawn(distribution, arguments, dict(zip(roots, values, strict=True)), rows)
+        return posterior, dataset(self.fit.table, {self.name: self._by_row(drawn)}, coords)
+
+    def _by_row(self, values: np.ndarray, is_reduced: bool = False) -> xr.Variable:
+        """Labels an array of rows, then any levels of the response, then draws."""
+        if values.ndim == 2:
+            return labelled((OBS_DIM,), values, self.fit.chains)
+        has_levels = self.variable.coding.levels is not None
+        dim = self.fit.table.level_dim(self.variable, is_reduced) if has_levels else f"{self.name}_dim"
+        return labelled((OBS_DIM, dim), values, self.fit.chains)
+
+    def _parameter_variables(self, parameters: Parameters, values: np.ndarray) -> dict[str, xr.Variable]:
+        """`values` starts with those of the parameters, in order."""
+        variable, variables, start = self.variable, {}, 0
+        for name, nodes in parameters.items():
+            width = len(nodes) if isinstance(nodes, list) else 1
+            own = np.moveaxis(values[start : start + width], 0, 1) if isinstance(nodes, list) else values[start]
             if variable.coding.builtin == "vonmises" and name == variable.parent:
                 own = np.angle(np.exp(1j * own))
-            dims = (OBS_DIM, table.level_dim(variable)) if isinstance(value, list) else (OBS_DIM,)
-            variables[table.naming.of(variable.prefix + name)] = labelled(dims, own, self.fit.chains)
-        for name in self.fit.plans(False).hsgp_terms if variable.spec.is_outcome else ():
-            own = self.fitted.process(name)
-            variables[name] = labelled(
-                (OBS_DIM, *[table.level_dim(variable, True) for _ in own.shape[2:]]), own, self.fit.chains
-            )
-        coords = {**self.fit.coords, OBS_DIM: rows}
-        if not draws_response:
-            return dataset(table, variables, coords), None
-        drawn = self._drawn(distribution, arguments, dict(zip(roots + extra, values, strict=True)), rows)
-        dims = (
-            (OBS_DIM, table.level_dim(variable))
-            if drawn.ndim == 3 and variable.coding.levels is not None
-            else (OBS_DIM, f"{self.name}_dim")[: drawn.ndim - 1]
-        )
-        return dataset(table, variables, coords), dataset(
-            table, {self.name: labelled(dims, drawn, self.fit.chains)}, coords
-        )
+            variables[self.fit.table.naming.of(variable.prefix + name)], start = self._by_row(own), start + width
+        for name in self.fit.plans(True).hsgp_terms if variable.spec.is_outcome else ():
+            variables[name] = self._by_row(self.fitted.process(name), is_reduced=True)
+        return variables
 
     def _context(self, builder: Builder) -> list[Node]:
         """The response's columns, as far as drawing it needs them: trials, totals and constraints."""

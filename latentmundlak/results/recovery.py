@@ -21,7 +21,7 @@ class Recovery:
     given: Supply
     seed: int
     total_draws: int
-    chosen_draws: np.ndarray | slice = slice(None)  # noqa: RUF009  # those of the original run that `vector` holds
+    chosen_draws: np.ndarray | slice = slice(None)  # those of the original run that `vector` holds
 
     def values(self, outputs: list[Output], index: np.ndarray | None = None) -> list[np.ndarray]:
         """For outputs on one unit, an array each: its further dims, then the unit's elements, then the draws."""

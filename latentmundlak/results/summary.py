@@ -50,8 +50,8 @@ def convergence_problems(fit: Fit) -> list[str]:
         return []
     if divergences := int(statistics["diverging"].to_numpy().sum()) if "diverging" in statistics else 0:
         problems.append(
-            f"{divergences} of {fit.size} draws diverged, so the sampler may have missed part of the posterior. Give the "
-            "group sds tighter priors, or drop terms that the data cannot support; target_accept=0.999 may help."
+            f"{divergences} of {fit.size} draws diverged, so the sampler may have missed part of the posterior. "
+            "Give the group sds tighter priors, or drop terms that the data cannot support."
         )
     if fit.size < 4 * fit.chains:
         return [*problems, "There are too few draws to judge convergence."]
@@ -75,8 +75,8 @@ def convergence_problems(fit: Fit) -> list[str]:
         )
     elif (is_low := ess < LEAST_ESS_PER_CHAIN * fit.chains).any():
         problems.append(
-            f"There are only {np.nanmin(ess):.0f} effective draws of {listing(dict.fromkeys(names[is_low]))}, too few for "
-            "reliable intervals. Ask for more, as in fit(draws=4000)."
+            f"There are only {np.nanmin(ess):.0f} effective draws of {listing(dict.fromkeys(names[is_low]))}, "
+            "too few for reliable intervals. Ask for more, as in fit(draws=4000)."
         )
     return problems
 

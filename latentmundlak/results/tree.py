@@ -90,7 +90,7 @@ def _posterior(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> tupl
 
     def given(node: Node, index: np.ndarray) -> np.ndarray:
         array = raw.variables[node.payload.name]
-        return draws_along(array, array.dims[2:], index)[(slice(None), *node.payload.element)]  # type: ignore[arg-type]
+        return draws_along(array, array.dims[2:], index)[(slice(None), *node.payload.element)]
 
     recovery = Recovery(raw.density, raw.vector, raw.normals, given, seed, draws)
     variables = {

@@ -1,12 +1,11 @@
 """The compiled code that all models share: from the sampler's coordinates to a model's values, and back.
 
-Nothing here lets the compiler reorder arithmetic: it would do so differently from one compilation
-to the next, and one seed must give the same draws. nutpie calls `log_density` and `store_draw` with the address of a table, whose entries `Slot` names.
+Nothing here lets the compiler reorder arithmetic, so it rounds alike wherever it is inlined.
+nutpie calls `log_density` and `store_draw` with the address of a table, whose entries `Slot` names.
 """
 
 import math
 from enum import IntEnum
-from functools import cache
 from typing import Any
 
 import numba
@@ -15,8 +14,12 @@ from llvmlite import ir
 from numba import carray, types
 from numba.extending import intrinsic
 
+from latentmundlak.sampling.cache import Code, code_of
+
 DOUBLES = types.CPointer(types.float64)
 _BLOCK = 2048
+# Only compiled code calls the helpers, so they need no wrappers, which halves their compile time.
+_helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class Slot(IntEnum):
@@ -60,7 +63,7 @@ def _call_density(context: Any, address: Any, values: Any, gradient: Any, size: 
     return types.float64(*[types.int64] * 5), generate
 
 
-@numba.njit(cache=True)
+@_helper
 def gather(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     result = np.empty(len(places))
     for index in range(len(places)):
@@ -68,13 +71,13 @@ def gather(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     return result
 
 
-@numba.njit(cache=True)
+@_helper
 def scatter(gradient: np.ndarray, places: np.ndarray, part: np.ndarray) -> None:
     for index in range(len(places)):
         gradient[places[index]] += part[index]
 
 
-@numba.njit(cache=True)
+@_helper
 def project(values: np.ndarray, places: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Each row of `columns` is a column of a design matrix. BLAS is several times slower on such narrow ones."""
     result = np.zeros(columns.shape[1])
@@ -87,7 +90,7 @@ def project(values: np.ndarray, places: np.ndarray, columns: np.ndarray) -> np.n
     return result
 
 
-@numba.njit(cache=True)
+@_helper
 def _inner(left: np.ndarray, right: np.ndarray) -> float:
     """An inner product in four running sums, which the processor can advance together."""
     a = b = c = d = 0.0
@@ -102,13 +105,13 @@ def _inner(left: np.ndarray, right: np.ndarray) -> float:
     return (a + b) + (c + d)
 
 
-@numba.njit(cache=True)
+@_helper
 def project_back(gradient: np.ndarray, places: np.ndarray, columns: np.ndarray, part: np.ndarray) -> None:
     for index in range(len(places)):
         gradient[places[index]] += _inner(columns[index], part)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@_helper
 def _bounded(line: float, lower: float, upper: float, knee: float) -> tuple[float, float, float, float]:
     """A point of the real line inside the bounds, its derivative, and the log derivative with its own derivative."""
     if lower == -np.inf and upper == np.inf:
@@ -123,7 +126,7 @@ def _bounded(line: float, lower: float, upper: float, knee: float) -> tuple[floa
     return lower + (upper - lower) * share, (upper - lower) * share * rest, line - 2 * softplus, rest - share
 
 
-@numba.njit(cache=True, error_model="numpy")
+@_helper
 def _constrain(point: np.ndarray, table: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> float:
     """Fill in the parameters, and return the log Jacobian. `slopes` gets the derivatives of both."""
     free, dense = table[Slot.FREE.value], table[Slot.DENSE.value]
@@ -188,14 +191,9 @@ def _store_draw(size: Any, stored: Any, point_at: Any, draw_at: Any, table_at: A
     return 0
 
 
-@cache
-def log_density() -> Any:
-    signature = types.int64(types.uint64, DOUBLES, DOUBLES, DOUBLES, types.voidptr)
-    return numba.cfunc(signature, cache=True)(_log_density)
+def log_density() -> Code:
+    return code_of(_log_density, types.int64(types.uint64, DOUBLES, DOUBLES, DOUBLES, types.voidptr), ())
 
 
-@cache
-def store_draw() -> Any:
-    return numba.cfunc(types.int64(types.uint64, types.uint64, DOUBLES, DOUBLES, types.voidptr), cache=True)(
-        _store_draw
-    )
+def store_draw() -> Code:
+    return code_of(_store_draw, types.int64(types.uint64, types.uint64, DOUBLES, DOUBLES, types.voidptr), ())

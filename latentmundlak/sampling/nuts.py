@@ -31,6 +31,7 @@ SHORT_WARMUP, WARMUP = 200, 1000
 LEAST_EFFICIENCY, MOST_THINNING = 0.125, 8
 # A run is repeated only if that takes fewer than this many gradients times rows, which is about a minute.
 MOST_REPEATED_WORK = 4e9
+MANY_NORMALS = 10_000
 
 _log = logging.getLogger("latentmundlak")
 
@@ -125,15 +126,19 @@ def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray
         return np.concatenate([generator.uniform(-2, 2, target.free), normals])
 
     model = CompiledPyMCModel(
-        dims={}, compiled_logp_func=kernels.log_density(), compiled_expand_func=kernels.store_draw(), initial_point_func=start,
-        shared_data={}, shared_var_keys={}, user_data=target.table, n_expanded=target.stored,
-        shape_info=(["draw_values"], [slice(target.stored)], [(target.stored,)]), logp_func=target, expand_func=None,
-        _n_dim=target.size, _shapes={"draw_values": (target.stored,)}, _coords={},
+        compiled_logp_func=kernels.log_density(), compiled_expand_func=kernels.store_draw(), initial_point_func=start,
+        user_data=target.table, _n_dim=target.size, n_expanded=target.stored, _shapes={"draw_values": (target.stored,)},
+        shape_info=(["draw_values"], [slice(target.stored)], [(target.stored,)]),
+        logp_func=target, expand_func=None, shared_data={}, shared_var_keys={}, dims={}, _coords={},
     )  # fmt: skip
+    options = {**settings.nuts, "target_accept": run.target_accept}
+    if target.is_standard and target.normal_count > MANY_NORMALS:
+        # NUTS would double past the U-turn of the standard normals, at twice the cost and for little gain.
+        options.setdefault("maxdepth", math.ceil(math.log2(1.8 * target.size**0.25)))
     length = run.tune + settings.draws * run.thinning
     trace = nutpie.sample(
         model, draws=length - run.tune, tune=run.tune, chains=settings.chains, cores=settings.cores, seed=settings.seed,
-        progress_bar=settings.progressbar, return_raw_trace=True, **{**settings.nuts, "target_accept": run.target_accept},
+        progress_bar=settings.progressbar, return_raw_trace=True, **options,
     )  # fmt: skip
     chains, statistics = trace.get_arrow_trace()
     if len(chains) < settings.chains or any(chain.num_rows < length for chain in chains):

@@ -107,7 +107,7 @@ class LikelihoodProgram(Program):
 
     def _add_inputs(self, node: Node) -> Any:
         """Note what the node reads, and return whatever else decides its code."""
-        unit = node.payload if node.op == "sum" else node.unit
+        unit: Any = node.payload if node.op == "sum" else node.unit
         for arg in node.args:
             if unit is not None and arg.unit is not None and arg.unit is not unit:
                 self.arrays[unit, arg.unit] = unit.parents[arg.unit]
@@ -139,7 +139,7 @@ class LikelihoodProgram(Program):
 
 
 def _key(node: Node) -> Hashable:
-    return node.payload if node.op == "parameter" else node  # type: ignore[no-any-return]
+    return node.payload if node.op == "parameter" else node
 
 
 class _ProgramTranslator(Translator):

@@ -132,7 +132,7 @@ def _whiten(target: Target) -> bool:
     lengths = np.linalg.norm(root, axis=1)
     matrix = np.linalg.qr((root / lengths[:, None]).T, mode="r").T
     target.use(replace(coordinates, scale=coordinates.scale * lengths, matrix=matrix))
-    return bool(1e-2 < curvature.min() and curvature.max() < 1e3 * min(curvature.min(), 1))
+    return bool(curvature.min() > 1e-2 and curvature.max() < 1e3 * min(curvature.min(), 1))
 
 
 def _bend_scales(target: Target, table: ParameterTable) -> None:

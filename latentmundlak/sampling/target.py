@@ -13,7 +13,7 @@ from latentmundlak.sampling.compiler import CompiledProgram
 from latentmundlak.sampling.priors import PriorLayout
 from latentmundlak.sampling.program import LikelihoodProgram, PriorProgram
 
-_DOUBLES = ctypes.POINTER(ctypes.c_double)
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_uint64] * 5)  # both take five sizes or addresses
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Target:
         self.free, self.normal_count = len(self.positions), self.program.size - len(layout.fixed)
         self.size, self.stored = self.free + self.normal_count, len(layout.fixed) + (self.normal_count + 1) // 2
         self._point, self._gradient, self._result = np.zeros(self.size), np.zeros(self.size), np.zeros(1)
-        self._addresses = [array.ctypes.data_as(_DOUBLES) for array in (self._point, self._gradient, self._result)]
+        self._addresses = [array.ctypes.data for array in (self._point, self._gradient, self._result)]
+        self._log_density, self._store_draw = (_KERNEL(k().address) for k in (kernels.log_density, kernels.store_draw))
         self._probe = self._standard_probe()
         self.use(coordinates)
 
@@ -88,13 +89,11 @@ class Target:
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and its gradient. A short point leaves the normals at zero."""
         self._point[: len(point)], self._point[len(point) :] = point, 0
-        is_invalid = kernels.log_density().ctypes(self.size, *self._addresses, self._table_address)
+        is_invalid = self._log_density(self.size, *self._addresses, self._table_address)
         return (-np.inf, np.zeros(len(point))) if is_invalid else (self._result[0], self._gradient[: len(point)].copy())
 
     def parameters(self, point: np.ndarray) -> np.ndarray:
         """The parameter vector at a point."""
         self._point[: len(point)], draw = point, np.zeros(self.stored)
-        kernels.store_draw().ctypes(
-            self.size, self.stored, self._addresses[0], draw.ctypes.data_as(_DOUBLES), self._table_address
-        )
+        self._store_draw(self.size, self.stored, self._addresses[0], draw.ctypes.data, self._table_address)
         return draw[: len(self.layout.fixed)]
