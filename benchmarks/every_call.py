@@ -60,7 +60,7 @@ def main() -> None:
     formula, family = KINDS[args.kind]
     formula += "".join(f" + w{index}" for index in range(1, args.predictors))
     data = simulate(args.rows, args.group_size, args.predictors)
-    lm.Model(formula, data[: int(400 * args.group_size)], family).fit(draws=10, tune=10, progressbar=False)
+    lm.Model(formula, data[: max(5000, int(400 * args.group_size))], family).fit(draws=10, tune=10, progressbar=False)
     times = {}
 
     def timed(name, call):

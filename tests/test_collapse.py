@@ -1,8 +1,9 @@
 """The collapsed path is the general PyMC model after a change of variables."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import evaluate, grouped_data
+from helpers import evaluate, grouped_data, log_likelihood
 from scipy import stats
 
 import latentmundlak as lm
@@ -135,3 +136,15 @@ def test_gaussian_cost_does_not_grow_with_the_rows(name):
         return max(node.unit.size for node in leaves([model.plan(True).density.total()], "dot"))
 
     assert size(3000) == size(300) < 100
+
+
+def test_gaps_in_many_rows_cost_no_more_than_their_patterns():
+    data = grouped_data(np.resize([1, 2, 3], 3000))
+    data["x_gaps"] = data["x"].mask(np.random.default_rng(0).random(len(data)) < 0.2)
+    whole = lm.Model("y ~ mi(x_gaps) + w + (1|g)", data)
+    doubled = lm.Model("y ~ mi(x_gaps) + w + (1|g)", pd.concat([data, data.assign(g=data["g"] + 3000)]))
+    assert len({max(n.unit.size for n in leaves([m.plan(True).density.total()], "dot")) for m in (whole, doubled)}) == 1
+    values = {"Intercept": 1, "mi(x_gaps)": 0.8, "w": 0.1, "1|g_sigma": 0.7, "sigma": 1.1}
+    values |= {"x_gaps_Intercept": 0.1, "x_gaps_w": 0.2, "x_gaps_1|g_sigma": 0.9, "x_gaps_sigma": 1.2}
+    parts = [lm.Model("y ~ mi(x_gaps) + w + (1|g)", part) for _, part in data.groupby(data["g"] // 300)]
+    assert log_likelihood(whole, values) == pytest.approx(sum(log_likelihood(part, values) for part in parts))

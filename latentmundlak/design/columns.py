@@ -82,7 +82,7 @@ class Term:
             values = rows.evaluate(factor.expression)
             coded = _as_matrix(values, rows.size) if factor.contrasts is None else factor.contrasts[values.cat.codes]
             columns = get_interaction_matrix(columns, coded)
-        return columns[:, np.argsort(self.layout, axis=None)] if self.factors else columns
+        return columns[:, np.argsort(self.layout, axis=None)] if self.factors and self.layout is not None else columns
 
     def keeping(self, columns: np.ndarray) -> Term:
         """The term with only the marked columns."""

@@ -1,6 +1,7 @@
 """Rewriting expressions: linear forms, sums over groups and substitution."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from latentmundlak.graph.expression import (
 
 # Each variable's coefficient. The key ONE holds the part that is free of variables.
 type LinearForm = dict[Node, Node]
+
+# Each pattern of gaps repeats the graph, so splitting by them pays only with many rows.
+_MOST_PATTERNS, _LEAST_ROWS_PER_PATTERN = 4, 1000
 
 
 class NotLinear(Exception):
@@ -91,8 +95,29 @@ def group_sum(node: Node, source: Unit, target: Unit | None) -> Node:
     try:
         form = linear_form(node, is_column, _column_product, descend=varies)
     except NotLinear:
+        if cases := _by_masks(node, source, varies):
+            return add_all(group_sum(case, source, target) for case in cases)
         return shared(("sum", node.serial, source, target), lambda: Node("sum", (node,), target, source))
     return add_all(coefficient * _summed_column(column, source, target) for column, coefficient in form.items())
+
+
+def _by_masks(node: Node, source: Unit, varies: Callable[[Node], bool]) -> list[Node]:
+    """One summand per pattern of gaps, if a few masks are all that keeps the node from being linear in the data."""
+    inside = [part for part in walk([node], varies) if varies(part)]
+    curved = [part for part in inside if part.args and part.op not in ("add", "sub", "neg", "mul")]
+    curved = [part.args[-1] if part.op == "true_div" else part for part in curved]
+    masks = [part for part in walk(curved, varies) if varies(part) and part.op not in ELEMENTWISE]
+    if not 0 < len(masks) < 32 or not all(m.op == "data" and np.isin(m.payload, (0, 1)).all() for m in masks):
+        return []
+    codes = sum(spread(mask.payload, mask.unit, source).astype(int) << bit for bit, mask in enumerate(masks))
+    patterns = np.unique(codes)
+    if len(patterns) > min(_MOST_PATTERNS, source.size // _LEAST_ROWS_PER_PATTERN):
+        return []
+    return [
+        shared(("pattern", pattern, source, *(mask.serial for mask in masks)), partial(data, codes == pattern, source))
+        * substitute([node], {mask: ONE if pattern >> bit & 1 else ZERO for bit, mask in enumerate(masks)})[0]
+        for pattern in patterns.tolist()
+    ]
 
 
 def _column_product(first: Node, second: Node) -> Node:

@@ -51,6 +51,11 @@ class Part:
     owner: str = ""  # the variable whose likelihood it is
     predictor: Node | None = None
 
+    def total(self) -> Node:
+        """Rows that share their predictor are added up first, which the data alone may settle."""
+        middle = (self.predictor and self.predictor.unit) or self.unit
+        return group_sum(group_sum(self.node, self.unit, middle), middle, None)
+
 
 @dataclass(frozen=True)
 class Site:
@@ -86,7 +91,7 @@ class Density:
     def total(self) -> Node:
         squares = add_all(pooled_squares(part.residual, part.weight, part.unit) for part in self.squares)
         normalisers = add_all(pooled_total(part.node, part.unit) for part in self.normalisers)
-        others = add_all(group_sum(part.node, part.unit, None) for part in summed_over_choices(self.parts))
+        others = add_all(part.total() for part in summed_over_choices(self.parts))
         return normalisers - 0.5 * squares + others
 
     def sampled(self) -> list[Node]:

@@ -72,6 +72,8 @@ def log_density(coding: Coding, parameters: Parameters, eta: Node, value: list[N
     link = coding.family.link[coding.family.likelihood.parent].name if coding.wrapper is None else None
     # The canonical families are written in their predictor, which is exact in the tails and twice as fast.
     match coding.builtin, link, value:
+        case "bernoulli", "logit", [y] if eta.unit is not y.unit:
+            return y * eta - apply("softplus", eta)  # linear in y, so a group's rows add up to one binomial
         case "bernoulli", "logit", [y]:
             return -apply("softplus", (1 - 2 * y) * eta)
         case "binomial", "logit", [y, n]:

@@ -59,7 +59,10 @@ def linear(builder: Builder, variable: Variable, formula: Linear, level: int = 0
     if blocks:
         matrix, position = np.hstack(blocks), np.concatenate(positions)
         is_used = matrix.any(axis=0) if at else np.ones(len(position), dtype=bool)
-        parts.insert(0, dot(matrix if is_used.all() else matrix[:, is_used], position[is_used], site.unit))
+        matrix, unit = matrix if is_used.all() else matrix[:, is_used], site.unit
+        if at is None and variable.coding.shape != "scalar":  # its costly likelihood may then be one per group
+            matrix, unit = builder.units.coarsest(matrix, unit)
+        parts.insert(0, dot(matrix, position[is_used], unit))
     if builder.knowledge.has_group_effects or (variable.spec.is_latent and not variable.spec.is_outcome):
         for effect in formula.effects:
             if at is None or (

@@ -46,11 +46,15 @@ class Units:
     def of(self, variable: Variable) -> Unit:
         return self.rows if variable.spec.unit is None else self.group(variable.spec.unit)
 
-    def column(self, values: np.ndarray, unit: Unit) -> Node:
+    def coarsest(self, values: np.ndarray, unit: Unit) -> tuple[np.ndarray, Unit]:
         """Data on the coarsest unit in which it is constant, so that what it multiplies stays there."""
-        for parent in sorted(unit.parents, key=lambda parent: parent.size):
-            coarse = np.zeros(parent.size)
-            coarse[unit.parents[parent]] = values
-            if np.array_equal(coarse[unit.parents[parent]], values):
-                return data(coarse, parent)
-        return data(values, unit)
+        for parent in sorted(unit.parents, key=lambda parent: parent.fineness):
+            codes, examples = unit.parents[parent], np.zeros(parent.size, dtype=np.intp)
+            examples[codes] = np.arange(unit.size)
+            glance = slice(0, None, max(1, unit.size // 200))
+            if all(np.array_equal(values[examples[codes[rows]]], values[rows]) for rows in (glance, slice(None))):
+                return values[examples], parent
+        return values, unit
+
+    def column(self, values: np.ndarray, unit: Unit) -> Node:
+        return data(*self.coarsest(values, unit))

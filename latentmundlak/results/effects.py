@@ -247,11 +247,19 @@ def effects_table(fit: Fit, means: Mapping[str, str] | None, prob: float) -> pd.
         lower, upper = array_stats.hdi(effect.draws, prob)
         rows.append(
             {
-                "effect": effect.effect, "response": effect.response, "variable": effect.variable, "group": effect.group,
-                "mean": effect.draws.mean(), "sd": effect.draws.std(ddof=1), f"{stem}_lb": lower, f"{stem}_ub": upper,
-                "prob_positive": (effect.draws > 0).mean(), "scale": effect.scale, "note": effect.note,
+                "effect": effect.effect,
+                "response": effect.response,
+                "variable": effect.variable,
+                "group": effect.group,
+                "mean": effect.draws.mean(),
+                "sd": effect.draws.std(ddof=1),
+                f"{stem}_lb": lower,
+                f"{stem}_ub": upper,
+                "prob_positive": (effect.draws > 0).mean(),
+                "scale": effect.scale,
+                "note": effect.note,
             }
-        )  # fmt: skip
+        )
     outcome = fit.design.outcome.name
     test = mundlak_test(
         [

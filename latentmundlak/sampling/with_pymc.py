@@ -131,7 +131,7 @@ def _raw_draws(
         for record in dict.fromkeys(r for r, _ in translate.offsets.values())
     }
     normals |= {
-        node.payload.name: offsets[record.name][(slice(None), *index)]
+        node.payload.name: np.moveaxis(offsets[record.name], 0, -2)[index]
         for node, (record, index) in translate.offsets.items()
     }
     hidden = {name for parameter in plan.table.parameters for name in entry_names(parameter.name, parameter.prior)}
