@@ -10,6 +10,7 @@ from test_closed_forms import FORMULA, LATENT, VALUES
 import latentmundlak as lm
 from latentmundlak.results import tree
 from latentmundlak.results.tree import dataset, labelled
+from latentmundlak.sampling.settings import seed_of
 
 DRAWS = 20_000
 
@@ -70,6 +71,14 @@ def test_new_groups_are_drawn_given_their_rows_and_independently(fitted):
     assert abs(np.corrcoef(mu[:, 0], mu[:, 3])[0, 1]) < 4 / np.sqrt(DRAWS)
     np.testing.assert_array_equal(mu, predicted(model, idata, new.drop(columns="y")))
     assert not np.array_equal(mu, predicted(model, idata, new, random_seed=2))
+
+
+def test_a_new_group_is_independent_of_fitted_ones_under_the_fits_own_seed():
+    model = lm.Model(f"y ~ {FORMULA}", grouped_data())
+    idata = posterior_at(model, VALUES, 2000, seed=seed_of(1))
+    mu = predicted(model, idata, pd.DataFrame({"g": [-5], "x": 0.0, "z": 0.0}), random_seed=1)
+    fitted_values = np.hstack([flat(idata["posterior"][name]) for name in ("1|g", "x_latent|g")])
+    assert np.abs(np.corrcoef(mu.T, fitted_values.T)[0, 1:]).max() < 4.5 / np.sqrt(2000)
 
 
 def with_draws(model, values, draws, **per_group):

@@ -222,7 +222,11 @@ ADDRESSES = [
 ]
 
 
-@pytest.mark.parametrize(("formula", "address", "expected"), ADDRESSES, ids=lambda value: str(value)[:40])
+@pytest.mark.parametrize(
+    ("formula", "address", "expected"),
+    ADDRESSES,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value)[:60],
+)
 def test_an_address_reaches_exactly_its_parameters(formula, address, expected):
     default = priors_of(lm.Model(formula, make_data()))
     changed = priors_of(lm.Model(formula, make_data(), priors=set_prior("gamma(3, 7)", **address)))
@@ -407,6 +411,25 @@ def test_units_and_origins_change_no_prior_prediction(formula, family):
     in_new_units = {"mu": lambda mu: 20 * mu + 300, "sigma": lambda sigma: 20 * sigma} if is_gaussian else {}
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], in_new_units.get(name, np.asarray)(values), rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("family", "link", "in_new_units"),
+    [
+        ("gamma", "log", lambda mu: 1e6 * mu),
+        ("gamma", "inverse", lambda mu: 1e6 * mu),
+        ("lognormal", "identity", lambda mu: mu + np.log(1e6)),
+        ("laplace", "identity", lambda mu: 1e6 * mu),
+    ],
+)
+def test_the_units_of_other_continuous_responses_change_no_prior_prediction(family, link, in_new_units):
+    def predicted(data):
+        model = lm.Model(f"pos ~ x + {LATENT} + (1|g)", data, family=family, link=link)
+        model.build()
+        with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
+            return model.prior_predictive(5, ["mu"], random_seed=0).prior["mu"]
+
+    np.testing.assert_allclose(predicted(make_data().eval("pos = 1e6 * pos")), in_new_units(predicted(make_data())))
 
 
 def test_a_latent_terms_default_is_wide_on_the_logit_scale():

@@ -18,6 +18,15 @@ LATENT_LOGIT_SCALE = 5.0
 
 _BAMBI_KINDS = {"intercept": "intercept", "slope": "common", "group": "group_specific"}
 
+# The families whose response has units that Bambi's priors ignore, and the power of those units in other parameters.
+_UNSCALED_FAMILIES: dict[str | None, dict[str, int]] = {
+    **{name: {} for name in ("gamma", "hurdle_gamma", "lognormal", "hurdle_lognormal", "exponential", "weibull")},
+    "laplace": {"b": 1},
+    "asymmetriclaplace": {"b": -1},
+    "exgaussian": {"sigma": 1, "nu": 1},
+    "wald": {"lam": 1},
+}
+
 
 def fill_defaults(design: Design, slots: dict[str, Slot], auto_scale: bool) -> None:
     """Give every slot its typical prior, and make that the prior wherever the user gave none."""
@@ -32,6 +41,8 @@ def fill_defaults(design: Design, slots: dict[str, Slot], auto_scale: bool) -> N
                 slot.typical = scalars.get(slot.parameter)
             elif slot.typical and slot.parameter != variable.parent and not design.is_plain:
                 _scale_other(design, slot)
+        if variable.coding.builtin in _UNSCALED_FAMILIES and not design.is_plain:
+            _move_to_response_units(design, variable, own)
     for slot in slots.values():
         if slot.kind == "correlation":
             slot.typical = lkj(1)
@@ -84,6 +95,28 @@ def _scale_mean(design: Design, variable: Variable, slots: list[Slot]) -> dict[s
             slot.typical.update(sigma=LATENT_LOGIT_SCALE / slot.term.plug_in.std(axis=0))
         _replace_infinite_scales(slot.typical.args["sigma"] if slot.kind == "group" else slot.typical)
     return scalars
+
+
+def _move_to_response_units(design: Design, variable: Variable, slots: list[Slot]) -> None:
+    values, name = _response(design, variable), str(variable.coding.builtin)
+    link = variable.coding.family.link[variable.parent]
+    values = values[values > 0] if name.endswith(("gamma", "lognormal")) else values
+    if not len(values) or (link.name != "identity" and values.mean() <= 0):
+        return
+    if name.endswith("lognormal"):
+        centre, unit = np.log(values).mean(), 1.0
+    else:
+        centre = link.link(np.array([values.mean()]))[0]
+        unit = {"identity": values.std(), "inverse": centre, "inverse_squared": centre}.get(link.name, 1.0)
+    for slot in (slot for slot in slots if slot.typical):
+        prior = slot.typical.args["sigma"] if slot.kind == "group" else slot.typical
+        if slot.parameter == variable.parent:
+            prior.update(sigma=unit * prior.args["sigma"], **({"mu": centre} if slot.kind == "intercept" else {}))
+        elif power := _UNSCALED_FAMILIES[name].get(slot.parameter):
+            if slot.kind == "scalar":
+                prior.update(**{key: value * values.std() ** power for key, value in prior.args.items()})
+            elif slot.kind == "intercept":
+                prior.update(mu=power * math.log(values.std()))
 
 
 def _replace_infinite_scales(prior: Prior) -> None:

@@ -23,6 +23,8 @@ from latentmundlak.results.new_units import conditioned
 from latentmundlak.results.tree import dataset, labelled
 
 _CHUNK_VALUES = 2**20
+# Keeps new groups independent of fitted ones when fit() and predict() get the same seed.
+_OWN_STREAM = 2**62
 
 
 class Prediction:
@@ -38,7 +40,7 @@ class Prediction:
             raise ModelError(f"The model has no response {response!r}.{near_miss(response, design.variables)}")
         self.variable = design.outcome if response is None else design.variables[response]
         self.name = fit.table.naming.of(self.variable.name)
-        self.fitted = FittedValues(fit, self.sample, seed)
+        self.fitted = FittedValues(fit, self.sample, seed + _OWN_STREAM)
 
     def _builder(self, reads_response: bool) -> Builder:
         is_new = self.sample.is_new
