@@ -21,7 +21,7 @@ examples: $(READY)
 	$(PYTEST) -m examples
 
 docs: $(READY)
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 reference: $(READY)
 	$(PYTEST) -m slow

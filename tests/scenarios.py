@@ -35,18 +35,16 @@ def _exposure(rng, draw, options=""):
     u = rng.normal(0, 0.9, 200)[g]
     x, shown = draw(u)
     y = 0.5 * x + 1.5 * u + rng.normal(0, 0.7, 200)[g] + rng.normal(size=len(g))
-    data = pd.DataFrame({"g": g, "x": shown, "score": x, "n": 5, "y": y})
-    return f"y ~ score + latent(x, gr=g{options}) + (1|g)", data, {"score": 0.5, f"latent(x, gr=g{options})": 1.5}
+    data = pd.DataFrame({"g": g, "x": shown, "n": 5, "y": y})
+    return f"y ~ x + latent(x, gr=g{options}) + (1|g)", data, {("within", "x"): 0.5, ("contextual", "x"): 1.5}
 
 
 def count_exposure(rng):
-    formula, data, truth = _exposure(rng, lambda u: [rng.poisson(np.exp(0.3 + u))] * 2, ", family='poisson'")
-    return formula.replace("score", "x"), data, {"x": truth.pop("score"), **truth}
+    return _exposure(rng, lambda u: [rng.poisson(np.exp(0.3 + u))] * 2, ", family='poisson'")
 
 
 def binomial_exposure(rng):
-    formula, data, truth = _exposure(rng, lambda u: [rng.binomial(5, expit(u - 0.3))] * 2, ", trials=n")
-    return formula.replace("score", "x"), data, {"x": truth.pop("score"), **truth}
+    return _exposure(rng, lambda u: [rng.binomial(5, expit(u - 0.3))] * 2, ", trials=n")
 
 
 def ordinal_exposure(rng):
@@ -55,7 +53,7 @@ def ordinal_exposure(rng):
         return codes, pd.Categorical.from_codes(codes, ["low", "mid", "high"], ordered=True)
 
     formula, data, _ = _exposure(rng, draw)
-    return formula.replace("score", "x"), data, {"latent(x, gr=g)": 1.5, "x[mid]": 0.5, "x[high]": 1}
+    return formula, data, {("contextual", "x"): 1.5, ("within", "x[mid]"): 0.5, "x[high]": 1}
 
 
 def nested(rng):

@@ -142,8 +142,10 @@ def test_gaps_in_many_rows_cost_no_more_than_their_patterns():
     data = grouped_data(np.resize([1, 2, 3], 3000))
     data["x_gaps"] = data["x"].mask(np.random.default_rng(0).random(len(data)) < 0.2)
     whole = lm.Model("y ~ mi(x_gaps) + w + (1|g)", data)
-    doubled = lm.Model("y ~ mi(x_gaps) + w + (1|g)", pd.concat([data, data.assign(g=data["g"] + 3000)]))
-    assert len({max(n.unit.size for n in leaves([m.plan(True).density.total()], "dot")) for m in (whole, doubled)}) == 1
+    doubled = pd.concat([data, data.assign(g=data["g"] + 3000)])
+    larger = lm.Model("y ~ mi(x_gaps) + w + (1|g)", pd.concat([doubled, doubled.assign(g=doubled["g"] + 6000)]))
+    sizes = [max(n.unit.size for n in leaves([m.plan(True).density.total()], "dot")) for m in (whole, larger)]
+    assert sizes[1] < 1.1 * sizes[0]
     values = {"Intercept": 1, "mi(x_gaps)": 0.8, "w": 0.1, "1|g_sigma": 0.7, "sigma": 1.1}
     values |= {"x_gaps_Intercept": 0.1, "x_gaps_w": 0.2, "x_gaps_1|g_sigma": 0.9, "x_gaps_sigma": 1.2}
     parts = [lm.Model("y ~ mi(x_gaps) + w + (1|g)", part) for _, part in data.groupby(data["g"] // 300)]

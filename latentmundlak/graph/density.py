@@ -16,7 +16,7 @@ import numpy as np
 
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.graph.algebra import NotLinear, assembled, flattened, group_sum, linear_form, substitute
-from latentmundlak.graph.elimination import Square, eliminable, eliminate
+from latentmundlak.graph.elimination import Square, eliminable, eliminate, eliminations
 from latentmundlak.graph.expression import (
     ONE,
     ZERO,
@@ -122,19 +122,29 @@ def _parts(observation: Observation) -> list[Part]:
 
 def collapsed(observations: Iterable[Observation], barred: Iterable[Node] = ()) -> Density:
     """Eliminate what the Gaussian observations allow, then leave the others as few normals as possible."""
-    squares, normalisers, parts = [], [], []
+    measurements: list[Square] = []
+    responses: list[Square] = []
+    normalisers, parts = [], []
     for observation in observations:
         if not observation.normal or leaves([observation.density], "choice"):
             parts += _parts(observation)
             continue
+        spec, unit = observation.variable.spec, observation.unit
+        squares = measurements if spec.is_latent and not spec.is_outcome else responses
         for piece in (piece for piece in observation.normal if piece.mask is not ZERO):
-            squares.append(Square(observation.value[0] - piece.mean, piece.mask / piece.variance, observation.unit))
-            normalisers.append(Part(piece.mask * (-0.5 * log(piece.variance) - HALF_LOG_TAU), observation.unit))
+            squares.append(Square(observation.value[0] - piece.mean, piece.mask / piece.variance, unit))
+            normalisers.append(Part(piece.mask * (-0.5 * log(piece.variance) - HALF_LOG_TAU), unit))
     needed = set(leaves([part.node for part in parts], "effect"))
-    result = eliminate(squares, eliminable(squares, set(barred), needed, MOST_ELIMINATED))
-    normalisers += [Part(-0.5 * log(value), normal.home) for normal, value in result.precisions.items()]
-    density = Density(tuple(result.squares), tuple(normalisers), tuple(parts), standardised=frozenset(result.values))
-    density = density._changed(result.values)
+    steps = eliminations(measurements, responses, set(barred), needed, MOST_ELIMINATED)
+    density = Density(normalisers=tuple(normalisers), parts=tuple(parts))
+    for step in steps:
+        before = substitute([part.node for part in density.normalisers], step.values)
+        normalisers = [replace(part, node=node) for part, node in zip(density.normalisers, before, strict=True)]
+        normalisers += [Part(-0.5 * log(value), normal.home) for normal, value in step.precisions.items()]
+        density = replace(density, normalisers=tuple(normalisers))._changed(step.values)
+    density = replace(density, squares=tuple(steps[-1].squares))
+    eliminated = frozenset(normal for step in steps for normal in step.values)
+    density = replace(density, standardised=eliminated.difference(leaves(density._gaussian_nodes(), "effect")))
     for index in range(len(parts)):
         density = _merged(density, index)
     predictors = [part.predictor for part in density.parts if part.predictor]

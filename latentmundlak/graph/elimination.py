@@ -17,12 +17,36 @@ class Square:
     weight: Node
     unit: Unit
 
+    def changed(self, values: dict[Node, Node]) -> "Square":
+        residual, weight = substitute([self.residual, self.weight], values)
+        return Square(residual, weight, self.unit)
+
 
 @dataclass(frozen=True)
 class Elimination:
     squares: list[Square]  # free of the eliminated normals
     precisions: dict[Node, Node]  # of each one, given those eliminated after it
     values: dict[Node, Node]  # each one in terms of new, independent standard normals, which reuse the old nodes
+
+
+def eliminations(
+    measurements: list[Square], responses: list[Square], barred: set[Node], needed: set[Node], most_per_unit: int
+) -> list[Elimination]:
+    """One step if it can take all the latent values. Otherwise they are first written given their measurements."""
+    squares = [*responses, *measurements]
+    chosen = eliminable(squares, barred, needed, most_per_unit)
+    if left := _normals_in(squares).difference(chosen):
+        first = eliminate(measurements, eliminable(measurements, barred, needed, most_per_unit))
+        moved = [*(square.changed(first.values) for square in responses), *first.squares]
+        later = eliminable(moved, barred, needed | set(first.values), most_per_unit)
+        rest = _normals_in(moved).difference(later)
+        if len(rest.difference(first.values)) < len(left) and len(rest) <= len(left):
+            return [first, eliminate(moved, later)]
+    return [eliminate(squares, chosen)]
+
+
+def _normals_in(squares: list[Square]) -> set[Node]:
+    return set(leaves([node for square in squares for node in (square.residual, square.weight)], "effect"))
 
 
 def eliminable(squares: list[Square], barred: set[Node], needed: set[Node], most_per_unit: int) -> list[Node]:
@@ -34,7 +58,7 @@ def eliminable(squares: list[Square], barred: set[Node], needed: set[Node], most
             uses[node] = uses.get(node, 0) + 1
     chosen: list[Node] = []
     # Of two that multiply each other only one can go; the one that more observations speak of gains most.
-    for node in sorted(uses, key=lambda node: (-node.home.size, -len(node.home.parents), -uses[node])):
+    for node in sorted(uses, key=lambda node: (-node.home.size, -len(node.home.parents), node in needed, -uses[node])):
         is_nested = all(other.home.is_within(node.unit) for other in chosen)
         has_room = sum(other.unit is node.unit for other in chosen) < most_per_unit
         if node not in barred and is_nested and has_room and _are_linear(squares, {*chosen, node}):

@@ -114,48 +114,47 @@ def _coefficients(fit: Fit, linear: Linear, term: Term) -> np.ndarray:
 
 
 def _effects_of(fit: Fit, response: str, linear: Linear, name: str, exposure: _Exposure) -> Iterator[Effect]:
-    """A raw term is x, a within term x - m and a mean term m; the effects are the total coefficients of x and m."""
-    row_terms = [*exposure.raw, *exposure.within.values()]
-    terms = [*row_terms, *exposure.means.values()]
-    if len({term.width for term in terms}) > 1:
-        raise ModelError(f"{listing(term.name for term in terms)} code {name!r} differently. Keep the intercept.")
-    own_columns = set(column_names(terms[0].special.x)) if terms[0].special else {name}
+    terms = [*exposure.raw, *exposure.within.values(), *exposure.means.values()]
+    own_columns = {name}.union(*(column_names(term.special.x) for term in terms if term.special))
     others = [t.name for t in linear.slopes if t not in terms and own_columns.intersection(_value_columns(t))]
     note = f"where the moderators in {listing(others, 3)} are zero" if others else ""
+    slot = fit.table.slots[linear.prefix + terms[0].name]
+    assert slot.variable is not None
+    levels: list[Any] = list(slot.variable.coefficient_levels(slot.parameter) or ()) or [None]
+
+    def names(width: int) -> list[str]:
+        columns = next(term.levels for term in terms if term.width == width)
+        return [_labelled(name, column) for column in columns] if columns and width > 1 else [name]
+
+    for effect, group, draws, scale in _totals(fit, linear, name, exposure):
+        for (i, column), (j, level) in itertools.product(enumerate(names(len(draws))), enumerate(levels)):
+            yield Effect(effect, _labelled(response, level), column, ":".join(group), draws[i, j], scale, note)
+    for group, term in exposure.means.items():
+        for column, draws in zip(names(term.width), _reliabilities(fit, term, group), strict=False):
+            yield Effect("reliability", response, column, ":".join(group), draws, "of the observed means")
+
+
+def _totals(fit: Fit, linear: Linear, name: str, exposure: _Exposure) -> Iterator[tuple[str, GroupKey, Any, str]]:
+    """A raw term is x, a within term x - m and a mean term m; the effects are the total coefficients of x and m."""
+    row_terms = [*exposure.raw, *exposure.within.values()]
+    added = [*row_terms, *(term for term in exposure.means.values() if _scale_of(fit, term) == PER_UNIT)]
+    if len({term.width for term in added}) > 1:
+        raise ModelError(f"{listing(term.name for term in added)} code {name!r} differently. Keep the intercept.")
     within = sum(_coefficients(fit, linear, term) for term in row_terms)
-    results: list[tuple[str, GroupKey, Any, str]] = []
     if row_terms:
         finest = max([*exposure.means, *exposure.within], key=lambda g: fit.design.sample.grouping(g).size if g else 0)
-        results.append(("within", finest, within, PER_UNIT))
+        yield "within", finest, within, PER_UNIT
     contextual = {group: -_coefficients(fit, linear, term) for group, term in exposure.within.items()}
     for group, term in exposure.means.items():
         contextual[group] = contextual.get(group, 0) + _coefficients(fit, linear, term)
     for group, term in exposure.means.items():
         scale, inner = _scale_of(fit, term), [other for other in contextual if _is_within(fit, other, group)]
-        is_additive = all(
-            _scale_of(fit, exposure.means[other]) == PER_UNIT for other in inner if other in exposure.means
-        )
         if row_terms and (scale == PER_UNIT or group not in exposure.within):
-            results.append(("contextual", group, contextual[group], scale))
-        if is_additive:
-            results.append(("between", group, within + sum(contextual[other] for other in inner), scale))
+            yield "contextual", group, contextual[group], scale
+        if all(exposure.means[other] in added for other in inner if other in exposure.means):
+            yield "between", group, within + sum(contextual[other] for other in inner), scale
         elif not row_terms or group in exposure.within:
-            results.append(("between", group, _coefficients(fit, linear, term), scale))
-    slot = fit.table.slots[linear.prefix + terms[0].name]
-    assert slot.variable is not None
-    columns: list[Any] = terms[0].levels or [None] if terms[0].width > 1 else [None]
-    levels: list[Any] = list(slot.variable.coefficient_levels(slot.parameter) or ()) or [None]
-    for (effect, group, draws, scale), (i, column), (j, level) in itertools.product(
-        results, enumerate(columns), enumerate(levels)
-    ):
-        yield Effect(
-            effect, _labelled(response, level), _labelled(name, column), ":".join(group), draws[i, j], scale, note
-        )
-    for group, term in exposure.means.items():
-        for column, draws in zip(columns, _reliabilities(fit, term, group), strict=False):
-            yield Effect(
-                "reliability", response, _labelled(name, column), ":".join(group), draws, "of the observed means"
-            )
+            yield "between", group, _coefficients(fit, linear, term), scale
 
 
 def _value_columns(term: Term) -> list[str]:
