@@ -35,18 +35,12 @@ def eliminations(
     """One step if it can take all the latent values. Otherwise they are first written given their measurements."""
     squares = [*responses, *measurements]
     chosen = eliminable(squares, barred, needed, most_per_unit)
-    if left := _normals_in(squares).difference(chosen):
-        first = eliminate(measurements, eliminable(measurements, barred, needed, most_per_unit))
+    measured = eliminable(measurements, barred, needed, most_per_unit)
+    if not set(chosen).issuperset(measured):
+        first = eliminate(measurements, measured)
         moved = [*(square.changed(first.values) for square in responses), *first.squares]
-        later = eliminable(moved, barred, needed | set(first.values), most_per_unit)
-        rest = _normals_in(moved).difference(later)
-        if len(rest.difference(first.values)) < len(left) and len(rest) <= len(left):
-            return [first, eliminate(moved, later)]
+        return [first, eliminate(moved, eliminable(moved, barred, needed | set(measured), most_per_unit))]
     return [eliminate(squares, chosen)]
-
-
-def _normals_in(squares: list[Square]) -> set[Node]:
-    return set(leaves([node for square in squares for node in (square.residual, square.weight)], "effect"))
 
 
 def eliminable(squares: list[Square], barred: set[Node], needed: set[Node], most_per_unit: int) -> list[Node]:
