@@ -30,6 +30,9 @@ def siblings():
     [
         ("b ~ x + z + latent(x, gr=g) + (1|g)", "bernoulli", None),
         ("o ~ w + (1|g)", "cumulative", None),
+        ("censored(y, status) ~ x + (1|g)", "gaussian", None),
+        ("constrained(y, lb=-20) ~ x", "gaussian", None),
+        ("k ~ x + (1|g)", "negativebinomial", None),
         (
             "y ~ x + z + w",
             "gaussian",
@@ -39,7 +42,8 @@ def siblings():
 )
 @pytest.mark.filterwarnings("ignore:The intercept is omitted")
 def test_the_gradient_is_that_of_the_log_density(formula, family, priors):
-    model = lm.Model(formula, grouped_data(np.resize([1, 2, 3], 90)), family, priors)
+    data = grouped_data(np.resize([1, 2, 3], 90)).assign(status=np.resize(["none", "left", "none", "right"], 180))
+    model = lm.Model(formula, data, family, priors)
     target = prepared_target(model.table, model.plan(True).density, uses_sites=True)
     point, step = np.random.default_rng(0).normal(size=target.size), 1e-5
     differences = [

@@ -29,6 +29,8 @@ from latentmundlak.results.quadrature import Quadrature
 from latentmundlak.results.summary import scalar_names
 from latentmundlak.results.tree import dataset, labelled
 
+MOST_ROW_NODES = 700
+
 
 def loo(fit: Fit, by: str | None, **options: Any) -> ELPDData:
     scores = held_out_log_likelihood(fit, by)
@@ -133,18 +135,17 @@ def _by_row(fit: Fit) -> np.ndarray:
                 f"Pass by={':'.join(special.group or ())!r}."
             )
     finest = sorted(design.groups(), key=lambda group: -design.sample.grouping(group).size)[:1]
-    builder, observations, fitted = _setting(fit, finest)
-    density, rows = _separable(observations, fitted), builder.units.rows
-    if (
-        not density.standardised.issuperset(normal for normal in density.sampled() if normal.unit is not rows)
-        and len({n.unit for n in density.sampled()}) > 1
-    ):
-        # Two levels of rough quadrature cost much and gain little; a group's other rows pin its values down.
-        builder, observations, fitted = _setting(fit, [])
+    # Where integrating the groups too takes many nodes, their values stay at the fitted draws. The importance
+    # weights then vary more, but estimate the same score.
+    for inside in (finest, []):
+        builder, observations, fitted = _setting(fit, inside)
         density, rows = _separable(observations, fitted), builder.units.rows
-    top = min([rows, *(normal.home for normal in density.sampled())], key=lambda unit: unit.fineness)
-    pointwise, width = _row_density(density, observations[0]), _widening(density, observations[0], fitted)
-    return _integrated(Quadrature(density, top, rows, pointwise, width), fitted, rows)
+        top = min([rows, *(normal.home for normal in density.sampled())], key=lambda unit: unit.fineness)
+        pointwise, width = _row_density(density, observations[0]), _widening(density, observations[0], fitted)
+        quadrature = Quadrature(density, top, rows, pointwise, width)
+        if quadrature.node_count <= MOST_ROW_NODES:
+            break
+    return _integrated(quadrature, fitted, rows)
 
 
 def _widening(density: Density, outcome: Observation, fitted: FittedValues) -> float:

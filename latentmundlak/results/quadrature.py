@@ -1,6 +1,7 @@
 """Integrates the normals that remain in a density, level by level, for many draws at once."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,19 +12,21 @@ from latentmundlak.graph.density import Density
 from latentmundlak.graph.expression import Node, Unit, leaves, spread
 from latentmundlak.graph.numeric import Evaluator, summed_to
 
-# By how many normals share a unit: the step of the stretched grid, and the nodes of the even one.
+# By how many normals share a unit: the step of the stretched grid, and the nodes of the other rules.
 _STEPS = {1: 0.25, 2: 0.4, 3: 0.55}
+_HERMITE_NODES = {1: 7, 2: 7, 3: 5}
 _EVEN_NODES = {1: 61, 2: 25}
 _SOBOL_NODES = 1024
 # A row's log likelihood is added and then taken out again, so it must not swamp the digits of the others.
 _FLOOR = -1e7
 
 
-def _rule(are_standard: list[bool], width: float) -> tuple[np.ndarray, np.ndarray]:
+def _rule(are_standard: list[bool], width: float | None) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and log weights for independent standard normals.
 
     A standardised normal gets a grid that is dense near zero and reaches far enough for an integrand
-    `width` times as wide. Any other may be narrow or off-centre, and gets an even grid.
+    `width` times as wide. Any other may be narrow or off-centre, and gets an even grid. Without
+    a width, standardised normals get a short Gauss-Hermite rule.
     """
     count = len(are_standard)
     if count not in (_STEPS if all(are_standard) else _EVEN_NODES):
@@ -31,7 +34,10 @@ def _rule(are_standard: list[bool], width: float) -> tuple[np.ndarray, np.ndarra
         return nodes, np.full(len(nodes), -np.log(len(nodes)))
     axes = []
     for is_standard in are_standard:
-        if is_standard:
+        if is_standard and width is None:
+            nodes, weights = np.polynomial.hermite_e.hermegauss(_HERMITE_NODES[count])
+            spacing = weights / weights.sum() / stats.norm.pdf(nodes)
+        elif is_standard and width is not None:
             reach = np.ceil(np.arcsinh(2 * max(width, 2)) / _STEPS[count])
             line = np.arange(-reach, reach + 1) * _STEPS[count]
             nodes, spacing = 3 * np.sinh(line), 3 * np.cosh(line) * _STEPS[count]
@@ -58,12 +64,17 @@ class Quadrature:
         home = {part: [unit for unit in self.levels if part.unit.is_within(unit)][-1] for part in parts}
         self.parts = {unit: [part for part in parts if home[part] is unit] for unit in self.levels}
         self.own = {unit: [normal for normal in self.normals if normal.unit is unit] for unit in self.levels}
+        reach = None if pointwise is None and len(self.normals) > 1 else width
         self.rules = {
-            unit: _rule([normal in density.standardised for normal in own], width)
+            unit: _rule([normal in density.standardised for normal in own], reach)
             if own
             else (np.zeros((1, 0)), np.zeros(1))
             for unit, own in self.own.items()
         }
+
+    @property
+    def node_count(self) -> int:
+        return math.prod(len(weights) for _, weights in self.rules.values())
 
     def __call__(self, vector: np.ndarray, given: Callable[[Node, np.ndarray], np.ndarray]) -> np.ndarray:
         """The log integral for each element of `top` or, with `pointwise`, each row's log density given the others."""

@@ -10,6 +10,7 @@ import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
+from pytensor.graph import clone_replace
 
 from latentmundlak.graph.expression import Node, Unit, leaves, walk
 from latentmundlak.graph.symbolic import Tensor, Translator
@@ -52,12 +53,16 @@ class Program:
 
     def function(self) -> Any:
         """A Numba function of the reads and the arrays, giving the log density and its gradient for each read."""
-        inputs = [_placeholder(np.zeros(read.places.shape)) for read in self.reads.values()]
-        inputs += [_placeholder(values) for values in self.arrays.values()]
-        tensors = [pt.as_tensor(variable) for variable in inputs]
-        reads = dict(zip(self.reads, tensors, strict=False))
-        total = self.graph(reads, dict(zip(self.arrays, tensors[len(reads) :], strict=True)))
+        reads = {key: _placeholder(np.zeros(read.places.shape)) for key, read in self.reads.items()}
+        arrays = {key: _placeholder(values) for key, values in self.arrays.items()}
+        total = self.graph(reads, arrays)
         outputs = [total, *pt.grad(total, list(reads.values()), disconnected_inputs="ignore")]
+        # Numbers are cheaper to pass than 0-d arrays. They come in only now: a rewrite may remove the
+        # conversion, and with it the variable that a gradient was asked for.
+        tensors = [*reads.values(), *arrays.values()]
+        inputs = [tensor if tensor.ndim else ps.ScalarType(tensor.dtype)() for tensor in tensors]
+        numbers = {old: pt.as_tensor(new) for old, new in zip(tensors, inputs, strict=True) if not old.ndim}
+        outputs = clone_replace(outputs, numbers)
         outputs = [output if output.ndim else pt.scalar_from_tensor(output) for output in outputs]
         mode = pytensor.compile.get_mode("NUMBA").including("local_remove_all_assert").excluding(*_UNHELPFUL_REWRITES)
         return pm.compile(inputs, outputs, mode=mode, on_unused_input="ignore").vm.jit_fn
@@ -65,7 +70,7 @@ class Program:
 
 def _placeholder(values: np.ndarray) -> Any:
     dtype = "float64" if values.dtype.kind == "f" else "int64"
-    return pt.vector(dtype=dtype) if values.ndim else ps.ScalarType(dtype)()
+    return pt.tensor(dtype=dtype, shape=(None,) * values.ndim)
 
 
 class PriorProgram(Program):
