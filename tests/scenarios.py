@@ -131,6 +131,6 @@ def estimates(model, idata, truth):
             rows.append(summary.loc[key, columns])
             continue
         table = model.effects(idata).reset_index()
-        (index,) = table.index[(table[["effect", "variable", "group"][: len(key)]] == key).all(axis=1)]
+        (index,) = table.index[(table[["effect", "variable", "group"][: len(key)]] == list(key)).all(axis=1)]
         rows.append(table.loc[index, columns])
     return pd.DataFrame(rows).astype(float).assign(quantity=[str(key) for key in truth], truth=list(truth.values()))

@@ -40,14 +40,15 @@ def test_each_extension_is_recovered_and_works_after_the_fit(scenario, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::latentmundlak.ConvergenceWarning")
 @pytest.mark.parametrize("scenario", scenarios.EXTENSIONS, ids=lambda scenario: scenario.__name__)
 def test_intervals_have_nominal_coverage(scenario, replications=40):
     tables = []
     for seed in range(replications):
         formula, data, truth = scenario(np.random.default_rng([1, seed]))
         model = lm.Model(formula, data)
-        idata = model.fit(draws=300, tune=200, chains=2, target_accept=0.85, random_seed=seed, progressbar=False)
+        # Short runs: their Monte Carlo error can only lower the coverage.
+        short = {"draws": 300, "tune": 200, "chains": 2, "target_accept": 0.85, "compute_convergence_checks": False}
+        idata = model.fit(random_seed=seed, progressbar=False, **short)
         tables.append(scenarios.estimates(model, idata, truth))
     table = pd.concat(tables).eval("covers = hdi95_lb < truth < hdi95_ub\nerror = mean - truth")
     by_quantity = table.groupby("quantity")[["covers", "error"]].mean()
