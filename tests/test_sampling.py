@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -132,7 +133,15 @@ def test_a_short_run_warns_with_advice(siblings):
         lm.Model(FORMULA, siblings).fit(draws=20, tune=5, random_seed=1, progressbar=False)
 
 
-def test_an_interrupted_fit_raises_and_leaves_the_model_usable(siblings):
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_an_interrupted_fit_raises_and_leaves_the_model_usable(siblings, interruptible):
     model = lm.Model(FORMULA, siblings)
     before = model.fit(random_seed=1, progressbar=False)["posterior"]
     timer = threading.Timer(1, _thread.interrupt_main)
