@@ -1,12 +1,15 @@
 """Seconds for each public call, and peak memory, by kind of model and shape of data.
 
-    python benchmarks/every_call.py KIND [--rows 60000] [--group-size 2.2] [--predictors 2] [--calls fit effects]
+    python benchmarks/every_call.py [KIND ...] [--rows 600 60000 600000] [--groups many few] [--predictors 2 50]
 
-The model is compiled on a small part of the data first, so the times are those of a warm cache.
+Each combination runs in a process of its own. Its model is compiled on a small part of the data first, so the times
+are those of a warm cache. "many" groups have 2.2 rows on average, and "few" are 30 of unequal sizes.
 """
 
 import argparse
+import itertools
 import logging
+import multiprocessing
 import resource
 import tempfile
 import time
@@ -28,66 +31,87 @@ KINDS = {
     "me": ("y ~ x + me(mean, se, gr=g) + (1|g)", "gaussian"),
     "slopes": ("y ~ x + (1 + x|p|g)", "gaussian"),
     "lag": (f"y ~ {LAG} + (1|g)", "gaussian"),
+    "crossed": ("rated ~ x + latent(x, gr=g) + (1|g) + (1|item)", "gaussian"),
 }
+CALLS = ("construct", "fit", "summary", "effects", "predict", "interpret", "loo", "save", "load", "compare")
+MOST_PREDICTED, MOST_SCORED = 100_000, 30_000_000  # rows to predict; rows times draws to score
 
 
-def simulate(rows: int, group_size: float, predictors: int) -> pd.DataFrame:
-    rng = np.random.default_rng(7)
-    sizes = rng.integers(1, 2 * group_size, rows) if group_size > 10 else 1 + rng.poisson(group_size - 1, rows)
-    group = np.repeat(np.arange(rows), sizes * (np.cumsum(sizes) - sizes < rows))[:rows]
+def simulate(rows: int, groups: str, predictors: int) -> pd.DataFrame:
+    rng = np.random.default_rng(11)
+    if groups == "few":
+        group = np.sort(rng.choice(30, rows, p=rng.dirichlet(np.full(30, 8))))
+    else:
+        group = np.repeat(np.arange(rows), 1 + rng.poisson(1.2, rows))[:rows]
     confound, own, trait = (rng.normal(size=group.max() + 1)[group] for _ in range(3))
-    x = rng.normal(0.8 * confound)
+    x, item = rng.normal(0.8 * confound), rng.integers(20, size=rows)
     eta = -1 + x + 1.5 * confound + 0.7 * own - 0.5 * trait
     data = pd.DataFrame({"g": group, "x": x, "y": rng.normal(eta), "b": rng.binomial(1, expit(eta)), "w1": trait})
     extra = {f"w{index}": rng.normal(size=rows) for index in range(2, predictors)}
     by_group = data.groupby("g")["x"]
     return data.assign(
         d=rng.binomial(1, expit(x)), gaps=data["x"].mask(rng.random(rows) < 0.2), t=by_group.cumcount(),
-        mean=by_group.transform("mean"), se=by_group.transform("size") ** -0.5, **extra,
+        mean=by_group.transform("mean"), se=by_group.transform("size") ** -0.5,
+        item=item, rated=data["y"] + rng.normal(0, 0.5, 20)[item], **extra,
     )  # fmt: skip
+
+
+def measure(kind: str, rows: int, groups: str, predictors: int, calls: list[str], options: dict[str, int]) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    formula, family = KINDS[kind]
+    formula += "".join(f" + w{index}" for index in range(1, predictors))
+    small = lm.Model(formula, simulate(min(rows, 6000), groups, predictors), family)
+    small.fit(draws=1, tune=1, chains=1, progressbar=False)
+    data = simulate(rows, groups, predictors)
+
+    def timed(name, call):
+        if name in ("construct", "fit", *calls):
+            started, result = time.perf_counter(), call()
+            print(f"{time.perf_counter() - started:10.2f}", end="", flush=True)
+            return result
+        print(f"{'':10}", end="")
+
+    model = timed("construct", lambda: lm.Model(formula, data, family))
+    idata = timed("fit", lambda: model.fit(random_seed=1, progressbar=False, **options))
+    table = timed("summary", lambda: model.summary(idata))
+    timed("effects" * ("latent(" in formula), lambda: model.effects(idata))
+    chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
+
+    def thinned(count: int):
+        return idata.sel(draw=slice(None, None, max(1, chains * draws // count)))
+
+    timed("predict", lambda: model.predict(thinned(1000), data=data[:MOST_PREDICTED], inplace=False))
+    timed("interpret", lambda: lm.interpret.predictions(model, idata, "w1"))
+    timed("loo", lambda: model.loo(thinned(np.clip(MOST_SCORED // rows, 100, 1000)), by="g"))
+    with tempfile.TemporaryDirectory() as folder:
+        timed("save", lambda: model.save(Path(folder) / "fit", idata))
+        timed("load" * ("save" in calls), lambda: lm.load(Path(folder) / "fit"))
+    timed("compare", lambda: lm.compare({"one": (model, idata), "two": (model, idata)}, exposure="w1").table())
+    print(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:6.1f}", end="")
+    print("" if table is None else f"{table['ess_bulk'].min():7.0f}{table['r_hat'].max():7.3f}", end="", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=KINDS)
-    parser.add_argument("--rows", type=int, default=60_000)
-    parser.add_argument("--group-size", type=float, default=2.2)
-    parser.add_argument("--predictors", type=int, default=2)
-    parser.add_argument("--calls", nargs="*")
+    parser.add_argument("kinds", nargs="*", choices=KINDS)
+    parser.add_argument("--rows", nargs="+", type=int, default=[600, 60_000, 600_000])
+    parser.add_argument("--groups", nargs="+", choices=["many", "few"], default=["many", "few"])
+    parser.add_argument("--predictors", nargs="+", type=int, default=[2, 50])
+    parser.add_argument("--calls", nargs="*", choices=CALLS, default=CALLS)
+    parser.add_argument("--limit", type=float, help="seconds after which a combination is stopped")
+    for option in ("draws", "tune", "chains"):
+        parser.add_argument(f"--{option}", type=int, help="passed to fit()")
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
-    formula, family = KINDS[args.kind]
-    formula += "".join(f" + w{index}" for index in range(1, args.predictors))
-    data = simulate(args.rows, args.group_size, args.predictors)
-    lm.Model(formula, data[: max(5000, int(400 * args.group_size))], family).fit(draws=10, tune=10, progressbar=False)
-    times = {}
-
-    def timed(name, call):
-        if name in ("construct", "fit") or not args.calls or name in args.calls:
-            started, result = time.perf_counter(), call()
-            times[name] = time.perf_counter() - started
-            return result
-
-    model = timed("construct", lambda: lm.Model(formula, data, family))
-    idata = timed("fit", lambda: model.fit(random_seed=1, progressbar=False))
-    table = timed("summary", lambda: model.summary(idata))
-    if "latent(" in formula:
-        timed("effects", lambda: model.effects(idata))
-    # Per-row results take rows times draws, so they use 1,000 draws and at most 100,000 rows.
-    thinned = idata.sel(draw=slice(None, None, 4))
-    timed("predict", lambda: model.predict(thinned, data=data[:100_000], inplace=False))
-    timed("interpret", lambda: lm.interpret.predictions(model, idata, "w1"))
-    timed("loo", lambda: model.loo(thinned, by="g"))
-    with tempfile.TemporaryDirectory() as folder:
-        timed("save", lambda: model.save(Path(folder) / "fit", idata))
-        timed("load", lambda: lm.load(Path(folder) / "fit"))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"{args.kind}, {len(data):,} rows, {data['g'].nunique():,} groups, {args.predictors} predictors:", end=" ")
-    print(
-        ", ".join(f"{name} {seconds:.2f}" for name, seconds in times.items()), f"; peak {peak:.2f} GB", sep="", end=""
-    )
-    print("" if table is None else f"; least ESS {table['ess_bulk'].min():.0f}, R-hat {table['r_hat'].max():.3f}")
+    options = {name: getattr(args, name) for name in ("draws", "tune", "chains") if getattr(args, name)}
+    print(f"{'':32}{''.join(f'{call:>10}' for call in CALLS)}{'GB':>6}{'ESS':>7}{'R-hat':>7}")
+    for case in itertools.product(args.kinds or KINDS, args.rows, args.groups, args.predictors):
+        print("{:16}{:>8,}{:>5}{:>3}".format(*case), end="", flush=True)
+        process = multiprocessing.get_context("fork").Process(target=measure, args=(*case, args.calls, options))
+        process.start()
+        process.join(args.limit)
+        print("  stopped" * process.is_alive())
+        process.kill()
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def siblings():
 def test_the_gradient_is_that_of_the_log_density(formula, family, priors):
     data = grouped_data(np.resize([1, 2, 3], 90)).assign(status=np.resize(["none", "left", "none", "right"], 180))
     model = lm.Model(formula, data, family, priors)
-    target = prepared_target(model.table, model.plan(True).density, uses_sites=True)
+    target = prepared_target(model.table, model.plan(True).density, reparameterises=True)
     point, step = np.random.default_rng(0).normal(size=target.size), 1e-5
     differences = [
         (target(point + step * e)[0] - target(point - step * e)[0]) / (2 * step) for e in np.eye(target.size)
@@ -58,7 +58,7 @@ def test_the_compiled_density_is_the_likelihood_times_the_priors_times_the_jacob
     priors = dict.fromkeys(scales, "gamma(2, 1)") | {"X_sigma": "uniform(0.5, 2)"}
     priors |= dict.fromkeys(["Intercept", "X", "Z", "latent(X, gr=id)", "X_Intercept", "X_Z"], "normal(1, 2)")
     model = lm.Model(FORMULA, siblings, priors=priors)
-    target = prepared_target(model.table, model.plan(True).density, uses_sites=True)
+    target = prepared_target(model.table, model.plan(True).density, reparameterises=True)
 
     def by_hand(point):
         vector, step = target.parameters(point), 1e-5

@@ -120,7 +120,7 @@ def _parts(observation: Observation) -> list[Part]:
     return [part for part in (likelihood, Part(observation.correction, observation.unit)) if part.node is not ZERO]
 
 
-def collapsed(observations: Iterable[Observation], barred: Iterable[Node] = ()) -> Density:
+def collapsed(observations: list[Observation], barred: Iterable[Node] = ()) -> Density:
     """Eliminate what the Gaussian observations allow, then leave the others as few normals as possible."""
     measurements: list[Square] = []
     responses: list[Square] = []
@@ -145,7 +145,8 @@ def collapsed(observations: Iterable[Observation], barred: Iterable[Node] = ()) 
     density = replace(density, squares=tuple(steps[-1].squares))
     eliminated = frozenset(normal for step in steps for normal in step.values)
     density = replace(density, standardised=eliminated.difference(leaves(density._gaussian_nodes(), "effect")))
-    for index in range(len(parts)):
+    gaussian = {observation.variable.name for observation in observations if observation.normal}
+    for index in (index for index, part in enumerate(parts) if part.owner not in gaussian):
         density = _merged(density, index)
     predictors = [part.predictor for part in density.parts if part.predictor]
     return density._changed({}, {predictor: flattened(predictor) for predictor in predictors})
@@ -188,14 +189,23 @@ def site_parts(density: Density) -> list[Part]:
     return [part for part in candidates if leaves([part.predictor or ZERO], "effect")]
 
 
-def standardised(density: Density, sites: Mapping[str, Site]) -> Density:
-    """Write the sampled normals around their conditional given the sites. Any sites leave the posterior as it is."""
-    squares = [
+def without_choices(density: Density) -> Density:
+    """A rough likeness that can be given sites: each discrete gap stands at the middle of its values."""
+    choices = leaves([part.node for part in density.parts], "choice")
+    return density._changed({}, {choice: data(choice.payload.values.mean()) for choice in choices})
+
+
+def site_squares(density: Density, sites: Mapping[str, Site]) -> list[Square]:
+    return [
         Square(data(site.target, part.unit, is_value=True) - part.predictor, data(site.precision, part.unit), part.unit)
-        for part in site_parts(density)
+        for part in site_parts(without_choices(density))
         if part.predictor and (site := sites.get(part.owner))
     ]
-    barred = set(leaves(density._gaussian_nodes(), "effect"))
+
+
+def standardised(density: Density, sites: Mapping[str, Site]) -> Density:
+    """Write the sampled normals around their conditional given the sites. Any sites leave the posterior as it is."""
+    squares, barred = site_squares(density, sites), set(leaves(density._gaussian_nodes(), "effect"))
     result = eliminate(squares, eliminable(squares, barred, set(), MOST_STANDARDISED))
     corrections = [
         Part(0.5 * (square(normal) - square(value) - log(result.precisions[normal])), normal.home)

@@ -26,11 +26,18 @@ _THROUGH_NUMPY = "FAST_COMPILE"  # PyTensor's mode that compiles nothing
 _BLOCK_VALUES = 2**17  # a block's intermediate arrays should stay in the processor's cache
 
 
+def at_zero(given: Supply | None = None) -> Supply:
+    """Holds every normal at zero."""
+    return lambda node, index: given(node, index) if given and node.op == "given" else np.zeros((len(index), 1))
+
+
 class Evaluator:
     """`selection` restricts units to some of their elements; see `select`."""
 
-    def __init__(self, vector: np.ndarray, supply: Supply, selection: dict[Unit, np.ndarray] | None = None) -> None:
-        self.vector, self.supply, self.selection = vector, supply, selection or {}
+    def __init__(
+        self, vector: np.ndarray, supply: Supply | None = None, selection: dict[Unit, np.ndarray] | None = None
+    ) -> None:
+        self.vector, self.supply, self.selection = vector, supply or at_zero(), selection or {}
         self.known: dict[Node, Any] = {}
 
     def __call__(self, roots: Iterable[Node]) -> list[Any]:

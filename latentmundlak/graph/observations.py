@@ -10,7 +10,7 @@ from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph import true_values
 from latentmundlak.graph.autoregression import Piece
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import ZERO, Node, Unit, add_all, data, indicator, sqrt, square
+from latentmundlak.graph.expression import ZERO, Node, Unit, add_all, data, indicator, leaves, sqrt, square
 from latentmundlak.graph.families import Parameters, log_density, normal_density
 
 ROW_DIM = "__row__"  # not Bambi's __obs__, whose length changes with each prediction
@@ -27,7 +27,7 @@ class Observation:
     value: list[Node]
     density: Node  # per element; zero where it is not counted
     normal: list[Piece] = field(default_factory=list)  # the same density, if it is Gaussian
-    predictor: Node | None = None  # otherwise, the one predictor of its mean
+    predictor: Node | None = None  # the one predictor of its mean, unless `normal` can be eliminated
     correction: Node = ZERO
 
 
@@ -60,7 +60,10 @@ def _gaussian(builder: Builder, variable: Variable, value: Node) -> Observation:
     if variable.spec.own_lag:
         pieces = [Piece(is_seen * piece.mask, piece.mean, piece.variance) for piece in builder.autoregression(variable)]
     density = add_all(piece.mask * normal_density(value, piece.mean, piece.variance) for piece in pieces)
-    return Observation(variable, unit, measured.observed, {"mu": mean, "sigma": sd}, [value], density, pieces)
+    predictor = mean if leaves([density], "choice") else None
+    return Observation(
+        variable, unit, measured.observed, {"mu": mean, "sigma": sd}, [value], density, pieces, predictor
+    )
 
 
 @dataclass(frozen=True, eq=False)

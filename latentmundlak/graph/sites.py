@@ -5,7 +5,7 @@ import numpy as np
 from latentmundlak.graph.algebra import NotLinear, linear_form, substitute
 from latentmundlak.graph.density import Density, Part, Site, site_parts, standardised
 from latentmundlak.graph.expression import ONE, Node, add_all, square
-from latentmundlak.graph.numeric import Evaluator, Supply
+from latentmundlak.graph.numeric import Evaluator, Supply, at_zero
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
 _WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
@@ -21,10 +21,7 @@ def with_sites(base: Density, vector: np.ndarray, given: Supply | None = None, s
     """
     point, density = vector.mean(axis=1, keepdims=True), start or base
 
-    def supply(node: Node, index: np.ndarray) -> np.ndarray:
-        is_given = node.op == "given" and given is not None
-        return given(node, index).mean(axis=1, keepdims=True) if is_given and given else np.zeros((len(index), 1))
-
+    supply = at_zero(given and (lambda node, index: given(node, index).mean(axis=1, keepdims=True)))
     before: dict[str, np.ndarray] = {}
     for step in range(_MOST_STEPS if site_parts(base) else 0):
         sites, is_settled = {}, step > 0

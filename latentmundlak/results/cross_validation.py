@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import arviz as az
@@ -18,7 +19,7 @@ from latentmundlak.graph.builder import Builder, Knowledge
 from latentmundlak.graph.density import Density, collapsed, summed_over_choices
 from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, data, leaves, square
 from latentmundlak.graph.families import normal_density
-from latentmundlak.graph.numeric import Evaluator, over_draws
+from latentmundlak.graph.numeric import Evaluator, at_zero, over_draws
 from latentmundlak.graph.observations import Observation, observation_of
 from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.graph.sites import with_sites
@@ -162,15 +163,12 @@ def _widening(density: Density, outcome: Observation, fitted: FittedValues) -> f
         precision = data(site.precision, outcome.unit)
     # A step of one sd in each normal in turn measures the variance of the row's predictor, linear or not.
     normals = leaves([mean], "effect")
-    at_zero = substitute([mean], dict.fromkeys(normals, ZERO))[0]
-    steps = [substitute([mean], dict.fromkeys(normals, ZERO) | {normal: ONE})[0] - at_zero for normal in normals]
+    centre = substitute([mean], dict.fromkeys(normals, ZERO))[0]
+    steps = [substitute([mean], dict.fromkeys(normals, ZERO) | {normal: ONE})[0] - centre for normal in normals]
     is_open = [normal in sampled or normal not in density.sampled() for normal in normals]
     leverage = precision * add_all(square(step) for step in itertools.compress(steps, is_open))
     draws = slice(None, None, max(1, fitted.fit.size // 20))
-
-    def supply(node: Node, index: np.ndarray) -> np.ndarray:
-        return fitted(node, index, draws) if node.op == "given" else np.zeros((len(index), 1))
-
+    supply = at_zero(partial(fitted, draws=draws))
     largest = np.nanmax(Evaluator(fitted.fit.vector[:, draws], supply)([leverage])[0])
     return 1.3 / math.sqrt(max(1 - largest, 1e-8))
 

@@ -6,7 +6,7 @@ from latentmundlak.design.records import Variable
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph.algebra import NotLinear, linear_form
 from latentmundlak.graph.expression import ONE, ZERO, Node, add_all, square
-from latentmundlak.graph.numeric import Evaluator, select
+from latentmundlak.graph.numeric import Evaluator, at_zero, select
 from latentmundlak.results.fit import Fit
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(21)
@@ -21,13 +21,8 @@ def _averages(fit: Fit, nodes: list[Node]) -> list[np.ndarray]:
             found.append(np.broadcast_to(Evaluator(fit.vector, fit.given)([node])[0], fit.size))
             continue
         index = np.unique(np.linspace(0, node.unit.size - 1, _MOST_ELEMENTS).astype(int))
-
-        def supply(leaf: Node, at: np.ndarray) -> np.ndarray:
-            return fit.given(leaf, at) if leaf.op == "given" else np.zeros((len(at), 1))
-
-        found.append(
-            Evaluator(fit.vector, supply, select([node], node.unit, index)).on([node], node.unit)[0].mean(axis=0)
-        )
+        evaluator = Evaluator(fit.vector, at_zero(fit.given), select([node], node.unit, index))
+        found.append(evaluator.on([node], node.unit)[0].mean(axis=0))
     return found
 
 

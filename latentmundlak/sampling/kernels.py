@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 from latentmundlak.sampling.cache import Code, code_of
 
 DOUBLES = types.CPointer(types.float64)
+PER_SD = -1  # marks a coupling that divides by an sd; the others subtract a product
 _BLOCK = 2048
 # Only compiled code calls the helpers, so they need no wrappers, which halves their compile time.
 _helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -28,11 +29,15 @@ class Slot(IntEnum):
     FREE = 4  # the number of sampled parameters
     PARAMETERS = 5  # the number of all parameters
     DENSE = 6  # how many of the sampled ones the whitening matrix covers
-    POSITIONS = 7
-    BOUNDS = 8
-    MATRIX = 9
-    FIXED = 10
-    END = 11
+    COUPLED = 7  # the number of couplings
+    TRACKING = 8  # how many normals, from the first, move with the parameters
+    POSITIONS = 9
+    BOUNDS = 10
+    MATRIX = 11
+    FIXED = 12
+    COUPLINGS = 13
+    TRACKS = 14
+    END = 15
 
 
 class Row(IntEnum):
@@ -78,15 +83,18 @@ def scatter(gradient: np.ndarray, places: np.ndarray, part: np.ndarray) -> None:
 
 
 @_helper
+def _add_multiple(total: np.ndarray, factor: float, addend: np.ndarray) -> None:
+    for index in range(len(addend)):
+        total[index] += factor * addend[index]
+
+
+@_helper
 def project(values: np.ndarray, places: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Each row of `columns` is a column of a design matrix. BLAS is several times slower on such narrow ones."""
     result = np.zeros(columns.shape[1])
     for start in range(0, len(result), _BLOCK):
-        block = result[start : start + _BLOCK]
         for index in range(len(places)):
-            coefficient, column = values[places[index]], columns[index, start : start + _BLOCK]
-            for row in range(len(block)):
-                block[row] += coefficient * column[row]
+            _add_multiple(result[start:], values[places[index]], columns[index, start : start + _BLOCK])
     return result
 
 
@@ -127,24 +135,67 @@ def _bounded(line: float, lower: float, upper: float, knee: float) -> tuple[floa
 
 
 @_helper
+def _couple(couplings: np.ndarray, values: np.ndarray) -> float:
+    """Apply the couplings in place, and return their log Jacobian."""
+    log_jacobian = 0.0
+    for row in range(len(couplings)):
+        moved, driver, third = int(couplings[row, 0]), int(couplings[row, 1]), int(couplings[row, 2])
+        if third == PER_SD:
+            factor = couplings[row, 3] / math.hypot(values[driver], couplings[row, 4])
+            values[moved] *= factor
+            log_jacobian += math.log(factor)
+        else:
+            values[moved] -= values[driver] * (couplings[row, 3] * values[third] + couplings[row, 4])
+    return log_jacobian
+
+
+@_helper
+def _uncouple(couplings: np.ndarray, values: np.ndarray, pull: np.ndarray) -> None:
+    """Undo `_couple`, and carry the gradient back with it."""
+    for row in range(len(couplings) - 1, -1, -1):
+        moved, driver, third = int(couplings[row, 0]), int(couplings[row, 1]), int(couplings[row, 2])
+        if third == PER_SD:
+            length = math.hypot(values[driver], couplings[row, 4])
+            pull[driver] -= (pull[moved] * values[moved] + 1) * values[driver] / (length * length)
+            pull[moved] *= couplings[row, 3] / length
+            values[moved] *= length / couplings[row, 3]
+        else:
+            multiplier = couplings[row, 3] * values[third] + couplings[row, 4]
+            pull[driver] -= pull[moved] * multiplier
+            pull[third] -= pull[moved] * couplings[row, 3] * values[driver]
+            values[moved] += values[driver] * multiplier
+
+
+@_helper
+def _couplings(table: np.ndarray) -> np.ndarray:
+    return carray(pointer(table[Slot.COUPLINGS.value]), (table[Slot.COUPLED.value], 5), np.float64)
+
+
+@_helper
 def _constrain(point: np.ndarray, table: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> float:
-    """Fill in the parameters, and return the log Jacobian. `slopes` gets the derivatives of both."""
+    """Fill in the parameters and normals, and return the log Jacobian. `slopes` gets the derivatives of both."""
     free, dense = table[Slot.FREE.value], table[Slot.DENSE.value]
     positions = carray(pointer(table[Slot.POSITIONS.value]), free, np.int64)
     bounds = carray(pointer(table[Slot.BOUNDS.value]), (6, free), np.float64)
     matrix = carray(pointer(table[Slot.MATRIX.value]), (dense, dense), np.float64)
     fixed = carray(pointer(table[Slot.FIXED.value]), table[Slot.PARAMETERS.value], np.float64)
+    tracks = carray(pointer(table[Slot.TRACKS.value]), (free + 1, table[Slot.TRACKING.value]), np.float64)
     for index in range(len(fixed)):
         values[index] = fixed[index]
+    normals, own = values[len(fixed) :], point[free:]
+    for index in range(len(own)):
+        normals[index] = own[index]
+    _add_multiple(normals, 1.0, tracks[free])
     log_jacobian = 0.0
     for row in range(free):
         mixed = _inner(matrix[row, : row + 1], point) if row < dense else point[row]
         line = bounds[Row.CENTRE.value, row] + bounds[Row.SCALE.value, row] * mixed
+        _add_multiple(normals, bounds[Row.SCALE.value, row] * mixed, tracks[row])
         lower = values[positions[row] - 1] if bounds[Row.FOLLOWS.value, row] else bounds[Row.LOWER.value, row]
         value, slope, log_slope, bend = _bounded(line, lower, bounds[Row.UPPER.value, row], bounds[Row.KNEE.value, row])
         values[positions[row]], slopes[0, row], slopes[1, row] = value, slope, bend
         log_jacobian += log_slope
-    return log_jacobian
+    return log_jacobian + _couple(_couplings(table), values)
 
 
 def _log_density(size: Any, point_at: Any, gradient_at: Any, result_at: Any, table_at: Any) -> int:
@@ -154,22 +205,23 @@ def _log_density(size: Any, point_at: Any, gradient_at: Any, result_at: Any, tab
     positions = carray(pointer(table[Slot.POSITIONS.value]), free, np.int64)
     bounds = carray(pointer(table[Slot.BOUNDS.value]), (6, free), np.float64)
     matrix = carray(pointer(table[Slot.MATRIX.value]), (dense, dense), np.float64)
+    tracks = carray(pointer(table[Slot.TRACKS.value]), (free + 1, table[Slot.TRACKING.value]), np.float64)
     normals = len(point) - free
     values, pull, slopes = np.zeros(count + normals + 1), np.zeros(count + normals + 1), np.empty((2, free))
     total = _constrain(point, table, values, slopes)
-    for index in range(normals):
-        values[count + index] = point[free + index]
-    total -= 0.5 * _inner(point[free:], point[free:])
+    total -= 0.5 * _inner(values[count:], values[count:])
     for slot in (Slot.LIKELIHOOD.value, Slot.PRIORS.value):
         total += _call_density(table[slot], values.ctypes.data, pull.ctypes.data, len(values), table[slot + 1])
     for index in range(normals):
         gradient[free + index] = pull[count + index] - values[count + index]
+    _uncouple(_couplings(table), values, pull)
     for row in range(free):
         gradient[row] = 0.0
     for row in range(free - 1, -1, -1):
         if bounds[Row.FOLLOWS.value, row]:
             pull[positions[row] - 1] += pull[positions[row]]
-        along = (pull[positions[row]] * slopes[0, row] + slopes[1, row]) * bounds[Row.SCALE.value, row]
+        along = pull[positions[row]] * slopes[0, row] + slopes[1, row] + _inner(tracks[row], gradient[free:])
+        along *= bounds[Row.SCALE.value, row]
         if row >= dense:
             gradient[row] = along
         for column in range(row + 1 if row < dense else 0):
@@ -184,10 +236,13 @@ def _store_draw(size: Any, stored: Any, point_at: Any, draw_at: Any, table_at: A
     table = carray(table_at, Slot.END.value, np.int64)
     free, count = table[Slot.FREE.value], table[Slot.PARAMETERS.value]
     point, draw = carray(point_at, size), carray(draw_at, stored)
-    _constrain(point, table, draw, np.empty((2, free)))
+    values = np.zeros(count + len(point) - free + 1)
+    _constrain(point, table, values, np.empty((2, free)))
+    for index in range(count):
+        draw[index] = values[index]
     packed = draw[count:].view(np.float32)
     for index in range(len(packed)):
-        packed[index] = point[free + index] if free + index < len(point) else 0.0
+        packed[index] = values[count + index]
     return 0
 
 

@@ -15,6 +15,7 @@ from nutpie.compile_pymc import CompiledPyMCModel
 from threadpoolctl import ThreadpoolController
 
 from latentmundlak.errors import ModelError
+from latentmundlak.graph.numeric import Evaluator
 from latentmundlak.graph.plan import Plan
 from latentmundlak.memory import require_memory
 from latentmundlak.sampling import kernels
@@ -60,7 +61,7 @@ class _Run:
 def sample(plan: Plan, settings: Settings) -> RawDraws:
     started = time.perf_counter()
     with _blas().limit(limits=1):  # the chains already use the cores
-        target = prepared_target(plan.table, plan.density, uses_sites=plan.collapse)
+        target = prepared_target(plan.table, plan.density, reparameterises=plan.collapse)
         if target.size == 0:
             raise ModelError("Every parameter is constant, so there is nothing to sample.")
         tune = settings.tune if settings.tune is not None else SHORT_WARMUP if target.is_standard else WARMUP
@@ -163,4 +164,7 @@ def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dic
         else vector[:0]
     )
     spans = {normal.payload.name: places[places >= 0] - count for normal, places in target.program.normals.items()}
-    return vector, {name: values[span[0] : span[-1] + 1] for name, span in spans.items()}
+    normals = {name: values[span[0] : span[-1] + 1] for name, span in spans.items()}
+    for normal, sd in target.sds.items():
+        normals[normal.payload.name] *= Evaluator(vector).on([sd], normal.home)[0]
+    return vector, normals

@@ -1,6 +1,6 @@
 """Separates a log density into its form, which is compiled, and its arrays, which are passed at run time."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,11 +91,11 @@ class PriorProgram(Program):
 
 
 class LikelihoodProgram(Program):
-    def __init__(self, total: Node, parameter_count: int) -> None:
+    def __init__(self, total: Node, parameter_count: int, first: Container[Node] = ()) -> None:
         self.total, self.reads, self.arrays = total, {}, {}
         self.normals: dict[Node, np.ndarray] = {}  # where each one's elements are in the values
         self.size = parameter_count
-        for normal in leaves([total], "effect"):
+        for normal in sorted(leaves([total], "effect"), key=lambda normal: normal not in first):
             is_active = np.ones(normal.home.size, bool) if normal.payload.active is None else normal.payload.active
             self.normals[normal] = np.where(is_active, self.size + np.cumsum(is_active) - 1, -1)
             self.size += int(is_active.sum())

@@ -7,30 +7,36 @@ from dataclasses import replace
 
 import numpy as np
 from scipy import optimize
+from scipy.sparse.linalg import LinearOperator, cg
 
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.density import Density, site_parts
+from latentmundlak.graph.density import Density, site_parts, standardised, without_choices
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.graph.sites import with_sites
+from latentmundlak.sampling.couplings import couplings_of
 from latentmundlak.sampling.priors import PriorLayout, layout_of
 from latentmundlak.sampling.target import Coordinates, Target
 
 MOST_DENSE = 600  # past this many parameters, only their scales are adapted
+_STEP = 1e-3  # of finite differences
 _SITE_ROUNDS = 2
 _FEW_GROUPS = 12  # with fewer, a group sd has a long right tail, which only a logarithm tames
 _KNEE = 0.25  # as a share of the sd at the mode
 
 
-def prepared_target(table: ParameterTable, base: Density, uses_sites: bool) -> Target:
+def prepared_target(table: ParameterTable, base: Density, reparameterises: bool) -> Target:
+    """Unless it `reparameterises`, the normals are sampled as they are."""
     layout = layout_of(table)
     guess, coordinates = _first_guess(table, layout)
-    uses_sites = uses_sites and bool(site_parts(base))
-    target = Target(with_sites(base, guess[:, None]) if uses_sites else base, layout, coordinates)
+    likeness, guide = without_choices(base), None
     # Sites are fitted at the mode, which in turn depends on the sites.
-    for _ in range(_SITE_ROUNDS if uses_sites else 0):
+    for _ in range(_SITE_ROUNDS if reparameterises and site_parts(likeness) else 0):
+        guide = with_sites(likeness, guess[:, None], start=guide)
+        target = Target(standardised(base, guide.sites), layout, coordinates, reparameterises)
         _settle(target, rounds=2)
-        mode = target.parameters(np.zeros(target.free))[:, None]
-        target = Target(with_sites(base, mode, start=target.density), layout, target.coordinates)
+        guess, coordinates = target.parameters(np.zeros(target.free)), target.coordinates
+    density = base if guide is None else standardised(base, with_sites(likeness, guess[:, None], start=guide).sites)
+    target = Target(density, layout, coordinates, reparameterises)
     _settle(target, rounds=6)
     if target.is_standard:
         _bend_scales(target, table)
@@ -81,7 +87,12 @@ def _first_guess(table: ParameterTable, layout: PriorLayout) -> tuple[np.ndarray
     free = np.isnan(layout.fixed)
     matrix = np.eye(free.sum() if free.sum() <= MOST_DENSE else 0)
     return np.where(free, value, layout.fixed), Coordinates(
-        line[free], scale[free], np.full(free.sum(), np.inf), matrix
+        line[free],
+        scale[free],
+        np.full(free.sum(), np.inf),
+        matrix,
+        couplings_of(table, layout),
+        np.zeros((free.sum() + 1, 0)),
     )
 
 
@@ -101,6 +112,7 @@ def _settle(target: Target, rounds: int) -> None:
             loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 60, "gtol": 1e-2, "ftol": 1e-9}
         )
         target.use(target.coordinates.moved(found.x if found.fun <= 0 else start))
+        _track(target)
         if _whiten(target) and np.abs(target.marginal(np.zeros(target.free))[1]).max() < 0.1:
             return
 
@@ -108,7 +120,7 @@ def _settle(target: Target, rounds: int) -> None:
 def _valid_point(target: Target) -> np.ndarray:
     generator = np.random.default_rng(0)
     for spread in (0, *np.geomspace(0.01, 10, 300)):
-        point = spread * generator.standard_normal(target.free)
+        point = spread * generator.standard_normal(target.free + target.tracking)
         if np.isfinite(target.marginal(point)[0]):
             return point
     raise ModelError(
@@ -117,9 +129,27 @@ def _valid_point(target: Target) -> np.ndarray:
     )
 
 
+def _track(target: Target) -> None:
+    """Let the partly centred normals follow their conditional mode, as crossed effects do when the intercept moves."""
+    if not target.tracking:
+        return
+    base = target(np.zeros(target.free + target.tracking))[1]
+
+    def pull(parameters: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        """The change in the normals' gradient along a direction."""
+        direction = np.concatenate([parameters, normals])
+        step = _STEP / (np.linalg.norm(direction) + 1e-100)
+        return (target(step * direction)[1] - base)[target.free :] / step
+
+    curvature = LinearOperator((target.tracking,) * 2, lambda normals: -pull(np.zeros(target.free), normals))
+    pulls = (pull(np.eye(1, target.free, index)[0], np.zeros(target.tracking)) for index in range(target.free))
+    slopes = np.array([cg(curvature, wanted, rtol=0.02, atol=0.02, maxiter=10)[0] for wanted in pulls])
+    target.use(target.coordinates.tracking(np.where(np.isfinite(slopes), slopes, 0)))
+
+
 def _whiten(target: Target) -> bool:
     """Returns whether the curvature was that of a mode, and moderate enough to have been measured well."""
-    step, coordinates = 1e-3, target.coordinates
+    step, coordinates = _STEP, target.coordinates
     base = target.marginal(np.zeros(target.free))[1]
     rows = ((base - target.marginal(step * np.eye(1, target.free, index)[0])[1]) / step for index in range(target.free))
     if not coordinates.matrix.size:

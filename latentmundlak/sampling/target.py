@@ -6,7 +6,9 @@ import ctypes
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import linalg
 
+from latentmundlak.graph.centring import partly_centred
 from latentmundlak.graph.density import Density
 from latentmundlak.sampling import kernels
 from latentmundlak.sampling.compiler import CompiledProgram
@@ -18,72 +20,81 @@ _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_uint64] * 5)  # both take 
 
 @dataclass(frozen=True)
 class Coordinates:
-    """A sampled parameter is a bounded function of centre + scale * (matrix @ point)."""
+    """A sampled parameter is a bounded function of centre + scale * (matrix @ point), before any couplings."""
 
     centre: np.ndarray
     scale: np.ndarray
     knee: np.ndarray
     matrix: np.ndarray  # lower triangular; empty if there are too many parameters
+    couplings: np.ndarray
+    # A column per partly centred normal: how its centre moves with each parameter, and then that centre.
+    tracks: np.ndarray
 
     def moved(self, point: np.ndarray) -> Coordinates:
-        mixed = self.matrix @ point if self.matrix.size else point
-        return replace(self, centre=self.centre + self.scale * mixed)
+        """With the origin at a point, which holds the parameters and the partly centred normals."""
+        own, normals = np.split(point, [len(self.centre)])
+        shift, slopes = self.scale * (self.matrix @ own if self.matrix.size else own), self.tracks[:-1]
+        tracks = np.vstack([slopes, self.tracks[-1] + shift @ slopes + normals])
+        return replace(self, centre=self.centre + shift, tracks=tracks)
+
+    def tracking(self, slopes: np.ndarray) -> Coordinates:
+        """With the partly centred normals moving further, by a row of `slopes` for each step of the point."""
+        slopes = linalg.solve_triangular(self.matrix, slopes, trans="T", lower=True) if self.matrix.size else slopes
+        return replace(self, tracks=np.vstack([self.tracks[:-1] + slopes / self.scale[:, None], self.tracks[-1]]))
 
 
 class Target:
-    def __init__(self, density: Density, layout: PriorLayout, coordinates: Coordinates) -> None:
+    """A point holds the free parameters, the partly centred normals and then the other normals."""
+
+    def __init__(self, density: Density, layout: PriorLayout, coordinates: Coordinates, centres: bool) -> None:
         self.density, self.layout = density, layout
-        self.program = LikelihoodProgram(density.total(), len(layout.fixed))
+        total, self.sds = partly_centred(density) if centres else (density.total(), {})
+        self.program = LikelihoodProgram(total, len(layout.fixed), first=self.sds)
         self.compiled, self.priors = CompiledProgram(self.program), CompiledProgram(PriorProgram(layout.vectors))
         self.positions = np.flatnonzero(np.isnan(layout.fixed))
         self.free, self.normal_count = len(self.positions), self.program.size - len(layout.fixed)
+        self.tracking = sum(normal.home.size for normal in self.sds)
         self.size, self.stored = self.free + self.normal_count, len(layout.fixed) + (self.normal_count + 1) // 2
         self._point, self._gradient, self._result = np.zeros(self.size), np.zeros(self.size), np.zeros(1)
         self._addresses = [array.ctypes.data for array in (self._point, self._gradient, self._result)]
         self._log_density, self._store_draw = (_KERNEL(k().address) for k in (kernels.log_density, kernels.store_draw))
         self._probe = self._standard_probe()
+        if coordinates.tracks.shape[1] != self.tracking:
+            coordinates = replace(coordinates, tracks=np.zeros((self.free + 1, self.tracking)))
         self.use(coordinates)
 
     @property
     def is_standard(self) -> bool:
         """Whether the posterior of every sampled normal is close to a standard normal."""
-        return self.density.standardised.issuperset(self.program.normals)
+        return self.density.standardised.union(self.sds).issuperset(self.program.normals)
 
     def _standard_probe(self) -> np.ndarray:
         """The outer node of the three-point Gauss-Hermite rule, with arbitrary signs, for the standardised normals."""
         probe = np.zeros(self.program.size + 1)
         for normal in self.density.standardised.intersection(self.program.normals):
             probe[self.program.normals[normal]] = np.sqrt(3)
-        return probe[len(self.layout.fixed) : -1] * np.random.default_rng(0).choice([-1, 1], self.normal_count)
+        signed = probe[len(self.layout.fixed) : -1] * np.random.default_rng(0).choice([-1, 1], self.normal_count)
+        return np.concatenate([np.zeros(self.free), signed])
 
     def marginal(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """Roughly the log density of the parameters alone, and its gradient: an average over the normals."""
+        """The log density and its gradient at a short point, roughly averaged over the standardised normals."""
         value, gradient = self(point)
         if not self._probe.any():
             return value, gradient
-        (above, up), (below, down) = (self(np.concatenate([point, side * self._probe])) for side in (1, -1))
-        return (4 * value + above + below) / 6, (4 * gradient + (up + down)[: self.free]) / 6
+        padded = np.concatenate([point, np.zeros(self.size - len(point))])
+        (above, up), (below, down) = (self(padded + side * self._probe) for side in (1, -1))
+        return (4 * value + above + below) / 6, (4 * gradient + (up + down)[: len(point)]) / 6
 
     def use(self, coordinates: Coordinates) -> None:
         self.coordinates, layout, free = coordinates, self.layout, self.positions
-        rows = [
-            coordinates.centre,
-            coordinates.scale,
-            layout.lower[free],
-            layout.upper[free],
-            coordinates.knee,
-            layout.follows[free],
-        ]
+        limits = [layout.lower[free], layout.upper[free], coordinates.knee, layout.follows[free]]
+        bounds = np.array([coordinates.centre, coordinates.scale, *limits])
+        floats = (bounds, coordinates.matrix, layout.fixed, coordinates.couplings, coordinates.tracks)
         # The table holds addresses, so the arrays must live as long as it does.
-        self._arrays = [free.astype(np.int64), np.array(rows), np.ascontiguousarray(coordinates.matrix), layout.fixed]
-        head = [
-            *self.compiled.addresses,
-            *self.priors.addresses,
-            self.free,
-            len(layout.fixed),
-            len(coordinates.matrix),
-        ]
-        self.table = np.array([*head, *(array.ctypes.data for array in self._arrays)], dtype=np.int64)
+        self._arrays = [free.astype(np.int64), *map(np.ascontiguousarray, floats)]
+        counts = [self.free, len(layout.fixed), len(coordinates.matrix), len(coordinates.couplings), self.tracking]
+        addresses = [array.ctypes.data for array in self._arrays]
+        self.table = np.array([*self.compiled.addresses, *self.priors.addresses, *counts, *addresses], dtype=np.int64)
         self._table_address = self.table.ctypes.data
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
