@@ -75,3 +75,28 @@ def test_the_mundlak_test_is_the_wald_test_of_the_observed_means():
         stats.chi2.sf(mean @ np.linalg.solve(covariance, mean), 2)
     )
     assert table.loc["contextual", "prob_positive"].to_list() == pytest.approx((draws > 0).mean(axis=(0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("term", "within"),
+    [("center(x)", 1), ("I(10 - 0.5 * x)", -0.5), ("scale(x)", 1 / grouped_data()["x"].std(ddof=0)), ("shifted", 2)],
+)
+def test_a_rescaled_exposure_is_still_the_exposure(term, within):
+    mean = "between(x, gr=g)"
+    data = grouped_data().assign(shifted=lambda frame: 2 * frame["x"] - 7)
+    table = effects_at(f"y ~ {term} + {mean}", {term: 1, mean: 3}, data)
+    assert table["mean"].to_list()[:3] == pytest.approx([within, 3, within + 3])
+    assert "note" not in table
+
+
+def test_beside_a_curve_a_mean_gives_the_contextual_effect_only():
+    table = effects_at(f"y ~ np.exp(x) + {MEAN}", {"np.exp(x)": 1, MEAN: 3})
+    assert table["mean"].drop("reliability").to_dict() == {"contextual": 3}
+
+
+def test_another_reference_level_changes_no_effect():
+    term = "C(f, Treatment('c'))"
+    model = lm.Model(f"y ~ {term} + between(f, gr=g)", grouped_data())
+    table = model.effects(posterior_at(model, REST | {term: [1, 5], "between(f, gr=g)": [10, 20]}, 8))
+    between = table.loc["between"].set_index("variable")["mean"]
+    assert between.to_dict() == pytest.approx({"f[b]": 5 - 1 + 10, "f[c]": 0 - 1 + 20})

@@ -11,8 +11,8 @@ from arviz_stats.base import array_stats
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Design
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.priors.addresses import brms_spelling
-from latentmundlak.results.effects import PER_UNIT, Effect, effect_draws
+from latentmundlak.results.effects import PER_UNIT, Effect, effect_draws, of_outcome
+from latentmundlak.results.exposures import spelling
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.summary import convergence_problems, diagnostics
 from latentmundlak.studies.ladder import Estimator
@@ -23,6 +23,7 @@ NUMBERS = ("mean", "sd", "hdi95_lb", "hdi95_ub", "hdi99_lb", "hdi99_ub", "r_hat"
 OK, BIASED, OTHER_SCALE, NOT_CONVERGED = "ok", "biased", "other scale", "not converged"
 NOT_IDENTIFIED, NOT_ESTIMATED, FAILED = "not identified", "not estimated", "failed"
 ABSORBED = "absorbed by the group dummies"
+_POOLED = "one slope for the variation within and between groups"
 
 type Row = dict[str, Any]
 
@@ -37,30 +38,17 @@ class Quantity:
     note: str = ""
 
 
-def outcome_effects(fit: Fit, means: Mapping[str, str] | None) -> list[Effect]:
-    name = fit.design.outcome.name
-    return [
-        effect
-        for effect in effect_draws(fit, means)
-        if effect.effect in EFFECTS and (effect.response == name or effect.response.startswith(f"{name}["))
-    ]
-
-
 def roles(design: Design, exposures: Collection[str], means: Mapping[str, str] | None) -> dict[str, str]:
     """The terms that the effects are read from. Each is an exposure's "row" value or its "mean"."""
-    stated = {_spelling(text) for name, text in (means or {}).items() if name in exposures}
+    stated = {spelling(text) for name, text in (means or {}).items() if name in exposures}
     found = {}
     for term in mean_predictor(design).slopes:
         kind = term.special.kind if term.special is not None and term.special.variable in exposures else None
-        if _spelling(term.name) in stated or kind in ("between", "latent"):
+        if spelling(term.name) in stated or kind in ("between", "latent"):
             found[term.name] = "mean"
         elif kind in ("within", "me", "mi") or any(is_column(term, name) for name in exposures):
             found[term.name] = "row"
     return found
-
-
-def _spelling(text: str) -> str:
-    return brms_spelling(str(text)).replace("grEQ", "")
 
 
 def rows_of(estimator: Estimator, fit: Fit, exposures: Collection[str], group: GroupKey | None) -> list[Row]:
@@ -96,7 +84,8 @@ def _row(quantity: Quantity, chains: int, problems: str, note: str) -> Row:
 
 
 def _effects(estimator: Estimator, fit: Fit, exposures: Collection[str]) -> Iterator[Quantity]:
-    effects, outcome = outcome_effects(fit, estimator.means), fit.design.outcome.name
+    effects = [effect for effect in of_outcome(fit, effect_draws(fit, estimator.means)) if effect.effect in EFFECTS]
+    outcome = fit.design.outcome.name
     for exposure in exposures:
         own = [e for e in effects if e.variable == exposure or e.variable.startswith(f"{exposure}[")]
         own = own or list(_plain_slopes(fit, exposure))
@@ -121,9 +110,6 @@ def _plain_slopes(fit: Fit, exposure: str) -> Iterator[Effect]:
         draws = fit.vector[fit.table.by_slot[term.name].positions].reshape(-1, fit.size)
         for (variable, response), values in zip(itertools.product(variables, responses), draws, strict=True):
             yield Effect("within", response, variable, "", values, note=_POOLED)
-
-
-_POOLED = "one slope for the variation within and between groups"
 
 
 def _dummies(design: Design, group: GroupKey | None) -> list[Term]:
