@@ -18,6 +18,8 @@ from bambi.defaults import get_builtin_family, get_default_prior
 from bambi.defaults.families import BUILTIN_FAMILIES
 from bambi.families import multivariate, univariate
 from bambi.families.link import LINKS
+from bambi.interpret.ops import get_slope_func
+from bambi.interpret.utils import resolve_target
 from bambi.model_components import ConstantComponent, DistributionalComponent, ResponseComponent
 from bambi.priors import PriorScaler
 from bambi.transformations import transformations_namespace
@@ -32,6 +34,7 @@ BUILTIN_LINKS = frozenset(LINKS)
 weighted_distribution = make_weighted_distribution
 default_prior = get_default_prior
 is_hsgp = is_hsgp_term
+slope_function = get_slope_func
 
 _BRMS_FAMILIES = {"student": "t", "negbinomial": "negativebinomial", "normal": "gaussian", "ordinal": "cumulative"}
 
@@ -213,6 +216,14 @@ def hsgp_basis(term: Any, columns: np.ndarray) -> np.ndarray:
     return np.stack(bases, axis=-1).reshape(len(inputs), -1)
 
 
+# Bambi's interpret
+
+
+def transform_key(model: Any, target: str) -> str:
+    """The key of `transforms=` that applies to the target."""
+    return str(resolve_target(model, target).response_name)
+
+
 # The objects that Bambi scripts inspect
 
 
@@ -277,6 +288,18 @@ class BambiModel(bambi.Model):
     def views(self) -> tuple[dict[str, Any], Any]:
         """The views of the outcome's parameters, and of the outcome."""
         raise NotImplementedError
+
+    def as_sampled(self, idata: Any) -> Any:
+        """The draws as `backend.model` has them."""
+        raise NotImplementedError
+
+    def built_backend(self) -> Any:
+        self._check_built()
+        return self.backend
+
+    def _re_center_intercept(self, idata: Any) -> Any:
+        """Packages built on Bambi call this."""
+        return self.as_sampled(idata)
 
     @property
     def _components(self) -> dict[str, Any]:

@@ -1,9 +1,10 @@
-"""Reads the argument of `set_alias`."""
+"""Reads the user's choices of names and of parameterisation: `set_alias` and `noncentered`."""
 
-import warnings
 from typing import Any
 
-from latentmundlak.errors import ModelError
+from latentmundlak.arguments import require_flags
+from latentmundlak.design.records import Design
+from latentmundlak.errors import ModelError, warn
 from latentmundlak.graph.parameters import Naming, ParameterTable
 from latentmundlak.graph.plan import Plan
 
@@ -12,14 +13,11 @@ def with_aliases(table: ParameterTable, aliases: Any) -> Naming:
     """The table's naming, with these aliases too. A dict under a parameter's name holds those of its terms."""
     if not isinstance(aliases, dict):
         raise ModelError(f"'aliases' must be a dictionary, not a {type(aliases)}.")
-    design, old = table.design, table.naming
+    old = table.naming
     naming = Naming(dict(old.aliases), {key: dict(value) for key, value in old.hyper_aliases.items()}, old.noncentered)
+    design = table.design
     prefixes = {variable.prefix + name: linear.prefix for variable, name, linear in design.linear_predictors()}
-    known = {*table.slots, *design.outcome.family_parameters, design.outcome.name, *prefixes}
-    known |= {name for block in design.blocks for name in block.pair_names()}
-    for variable in design.variables.values():
-        known |= {variable.true_name, *map(variable.mean_name, variable.spec.mean_groups)}
-    known |= {f"{name}_{key}" for name, slot in table.slots.items() if slot.effect for key in slot.prior.args}
+    known = {*_names(table), *prefixes}
     missing = []
     for outer, value in aliases.items():
         is_nested = isinstance(value, dict) and outer in prefixes
@@ -42,6 +40,28 @@ def with_aliases(table: ParameterTable, aliases: Any) -> Naming:
     return naming
 
 
+def _names(table: ParameterTable) -> set[str]:
+    design = table.design
+    names = {*table.slots, *design.outcome.family_parameters, design.outcome.name}
+    names |= {name for block in design.blocks for name in block.pair_names()}
+    for variable in design.variables.values():
+        names |= {variable.true_name, *map(variable.mean_name, variable.spec.mean_groups)}
+    return names | {f"{name}_{key}" for name, slot in table.slots.items() if slot.effect for key in slot.prior.args}
+
+
+def check_noncentered(design: Design, noncentered: Any) -> None:
+    if not isinstance(noncentered, dict):
+        require_flags(noncentered=noncentered)
+        return
+    valid = {v.prefix + name for v in design.variables.values() for name in (*v.family_parameters, *v.predictors)}
+    if unknown := set(noncentered) - valid:
+        raise ModelError(
+            f"Unknown component name(s) in `noncentered`: {sorted(unknown, key=str)}. "
+            f"Valid component names for this model: {sorted(valid)}."
+        )
+    require_flags(**{f"noncentered[{name!r}]": value for name, value in noncentered.items()})
+
+
 def check_distinct(plan: Plan) -> None:
     """An alias may not take another variable's name."""
     table, outcome = plan.table, plan.table.design.outcome
@@ -54,12 +74,6 @@ def check_distinct(plan: Plan) -> None:
 
 def _warn_about(missing: list[str]) -> None:
     if len(missing) > 5:
-        warnings.warn(
-            f"There are {len(missing)} names that do not match any terms, so their aliases were not assigned.",
-            stacklevel=4,
-        )
+        warn(f"There are {len(missing)} names that do not match any terms, so their aliases were not assigned.")
     elif missing:
-        warnings.warn(
-            f"The following names do not match any terms, their aliases were not assigned: {', '.join(missing)}",
-            stacklevel=4,
-        )
+        warn(f"The following names do not match any terms, their aliases were not assigned: {', '.join(missing)}")

@@ -7,9 +7,18 @@ from typing import Any
 import bambi
 import pymc as pm
 
+from latentmundlak.arguments import require
 from latentmundlak.errors import ModelError
 from latentmundlak.graph.plan import Plan
 from latentmundlak.graph.pymc_model import ModelTranslator
+
+
+def check_potentials(potentials: Any) -> None:
+    def is_pair(entry: Any) -> bool:
+        return isinstance(entry, list | tuple) and len(entry) == 2 and callable(entry[1])
+
+    is_valid = potentials is None or (isinstance(potentials, list | tuple) and all(map(is_pair, potentials)))
+    require(is_valid, "potentials", "a list of pairs, each a name or names and a function of them", potentials)
 
 
 def potential_names(potentials: Any) -> set[str]:

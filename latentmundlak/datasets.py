@@ -5,6 +5,7 @@ from pathlib import Path
 import bambi
 import pandas as pd
 
+from latentmundlak.arguments import require
 from latentmundlak.errors import ModelError, near_miss
 
 FOLDER = Path(__file__).with_name("data")
@@ -15,6 +16,7 @@ def load_data(dataset: str | None = None, data_home: str | None = None) -> pd.Da
 
     Without a name, a text that lists them all.
     """
+    require(isinstance(dataset, str | None), "dataset", "the name of a data set", dataset)
     bundled = {path.stem: path for path in sorted(FOLDER.glob("*.csv"))}
     if dataset in bundled:
         return pd.read_csv(bundled[dataset])

@@ -1,14 +1,50 @@
-"""Chooses the path and the sampler for a fit."""
+"""Carries out `fit()`: chooses the path and the sampler, and adds what else was asked for."""
+
+from dataclasses import dataclass
+from typing import Any
 
 import xarray as xr
 
+from latentmundlak.arguments import as_dict, as_names, require_flags
 from latentmundlak.backend import Backend, potential_names
 from latentmundlak.design.checks import check_support
-from latentmundlak.errors import ModelError
+from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.results.tree import tree_of
 from latentmundlak.sampling import nuts, priors, with_pymc
 from latentmundlak.sampling.settings import Settings
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What to add to the draws, and which variables to keep."""
+
+    parameters: bool
+    log_likelihood: bool
+    log_prior: bool
+    var_names: tuple[str, ...] | None
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any], parameters: bool) -> "Extras":
+        require_flags(include_response_params=parameters)
+        asked, kept = as_dict("idata_kwargs", options.pop("idata_kwargs", None)), options.pop("var_names", None)
+        likelihood, prior = (bool(asked.pop(name, False)) for name in ("log_likelihood", "log_prior"))
+        if ignored := [name for name, value in asked.items() if value]:
+            warn(f"idata_kwargs= takes 'log_likelihood' and 'log_prior', so {listing(ignored)} has no effect.")
+        return cls(parameters, likelihood, prior, None if kept is None else as_names("var_names", kept))
+
+    def apply(self, model: Any, idata: xr.DataTree) -> None:
+        if self.log_likelihood:
+            model.compute_log_likelihood(idata)  # which adds the parameters too
+        elif self.parameters:
+            model.predict(idata)
+        if self.log_prior:
+            model.compute_log_prior(idata)
+        if self.var_names is not None:
+            posterior = idata["posterior"].to_dataset()
+            if unknown := [name for name in self.var_names if name not in posterior]:
+                warn(f"var_names= holds {listing(unknown)}, which the posterior does not.")
+            idata["posterior"] = posterior[[name for name in self.var_names if name in posterior]]
 
 
 def sampled(

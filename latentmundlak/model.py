@@ -12,36 +12,38 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import arviz as az
 import bambi
 import pandas as pd
 import xarray as xr
-from arviz_stats import residual_r2
 
-from latentmundlak import adapter, fitting, prior_draws, storage
-from latentmundlak.aliases import check_distinct, with_aliases
-from latentmundlak.backend import Backend
+from latentmundlak import adapter, deprecated, fitting, predicting, prior_draws, storage
+from latentmundlak.aliases import check_distinct, check_noncentered, with_aliases
+from latentmundlak.arguments import as_names, require, require_choice, require_count, require_flags, require_keywords
+from latentmundlak.backend import Backend, check_potentials
 from latentmundlak.design.assemble import Options, design_of
 from latentmundlak.design.frame import as_pandas
 from latentmundlak.design.names import environment
-from latentmundlak.errors import ModelError, listing
+from latentmundlak.errors import ModelError
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.formula.description import describe
 from latentmundlak.graph.parameters import Naming, ParameterTable
 from latentmundlak.graph.plan import Plan
-from latentmundlak.graph.pymc_model import OBS_DIM, along_first_axis
+from latentmundlak.graph.pymc_model import along_first_axis
 from latentmundlak.priors.addresses import address_table
 from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
+from latentmundlak.provenance import Provenance, in_model_order
 from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
 from latentmundlak.results import cross_validation, effects, printing, summary, views
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
-from latentmundlak.results.tree import interface_attrs
+from latentmundlak.results.table import Table
 from latentmundlak.sampling import with_pymc
 from latentmundlak.sampling.settings import seed_of, settings_of
 
 _log = logging.getLogger("bambi")
-_MADE_FROM_RECIPE = {"recipe", "design", "data", "family", "table", "backend", "_plans", "_views"}
+_MADE_FROM_RECIPE = {"recipe", "design", "data", "family", "table", "backend", "_plans", "_views", "_provenance"}
 
 
 class Model(adapter.BambiModel):
@@ -69,13 +71,16 @@ class Model(adapter.BambiModel):
         center_predictors: bool = True,
         extra_namespace: dict[str, Any] | None = None,
     ) -> None:
-        names = (categorical,) if isinstance(categorical, str) else () if categorical is None else tuple(categorical)
-        options = Options(family, link, names, dropna, center_predictors)
+        require_flags(dropna=dropna, auto_scale=auto_scale, center_predictors=center_predictors)
+        check_potentials(potentials)
+        options = Options(family, link, as_names("categorical", categorical), dropna, center_predictors)
         frame, naming = as_pandas(data).copy(deep=False), Naming(noncentered=noncentered)
         recipe = Recipe(formulas_of(formula), frame, options, [copy.deepcopy(priors)], naming, auto_scale, potentials)
         self._prepare(recipe, caller_namespace(extra_namespace, self))
         if isinstance(formula, bambi.Formula):
             self._formula = formula
+        check_noncentered(self.design, noncentered)
+        deprecated.check_response(self.design.outcome)
         if dropped := len(frame) - self.design.sample.size:
             _log.info("Automatically removing %s/%s rows from the dataset.", dropped, len(frame))
 
@@ -100,26 +105,7 @@ class Model(adapter.BambiModel):
         )
         self._formula = None
         self.backend: Backend | None = None
-        self._check_options()
         self._lay_out(self.recipe)
-
-    def _check_options(self) -> None:
-        valid = {
-            v.prefix + name for v in self.design.variables.values() for name in (*v.family_parameters, *v.predictors)
-        }
-        if isinstance(self.noncentered, dict) and (unknown := set(self.noncentered) - valid):
-            raise ModelError(
-                f"Unknown component name(s) in `noncentered`: {sorted(unknown)}. "
-                f"Valid component names for this model: {sorted(valid)}."
-            )
-        outcome = self.design.outcome
-        if outcome.coding.shape in ("multinomial", "multivariate") and outcome.name.startswith("c("):
-            warnings.warn(
-                f"Using 'c(...)' as the response for the '{self.family.name}' family is deprecated. "
-                "Use 'counts(...)' instead.",
-                FutureWarning,
-                stacklevel=4,
-            )
 
     def _lay_out(self, recipe: Recipe, slots: Any = None) -> None:
         """Take on new priors or names, unless they are refused."""
@@ -168,8 +154,13 @@ class Model(adapter.BambiModel):
             self._plans[collapse] = Plan(self.table, collapse)
         return self._plans[collapse]
 
+    @cached_property
+    def _provenance(self) -> Provenance:
+        return Provenance.of(self.table)
+
     def read(self, idata: xr.DataTree) -> Fit:
-        return Fit(self.table, self.plan, idata)
+        self._provenance.check(idata)
+        return Fit(self.table, self.plan, in_model_order(self.table, idata))
 
     def __str__(self) -> str:
         text, further = super().__str__(), printing.further_sections(self.design, self.table.slots)
@@ -198,9 +189,10 @@ class Model(adapter.BambiModel):
         if self._views and (assigned := views.assigned_priors(self.table, self._views[0])):
             self.set_priors(assigned)
         if self.noncentered != self.recipe.naming.noncentered:
-            self._check_options()
+            check_noncentered(self.design, self.noncentered)
             naming = replace(self.recipe.naming, noncentered=self.noncentered)
             self._lay_out(replace(self.recipe, naming=naming), self.table.slots)
+        check_potentials(self.potentials)
         self.recipe = replace(self.recipe, potentials=self.potentials)
         self.backend, self.built = Backend(self, self.plan, self.potentials), True
         return self.backend
@@ -233,15 +225,15 @@ class Model(adapter.BambiModel):
         samples them all. With `file`, the fit is saved there and reused: `file_refit` is "on_change",
         "never" or "always".
         """
-        inference_method, nuts, include_response_params = _current_spellings(
-            inference_method, nuts, include_mean, include_response_params, kwargs
+        require_flags(discard_tuned_samples=discard_tuned_samples, omit_offsets=omit_offsets)
+        require_flags(collapse=False if collapse is None else collapse)
+        require_choice("file_refit", file_refit, storage.POLICIES)
+        method, nuts = deprecated.inference_method(inference_method, kwargs), deprecated.nuts_settings(nuts, kwargs)
+        extras = fitting.Extras.taken_from(
+            kwargs, deprecated.includes_parameters(include_response_params, include_mean)
         )
-        extras, kept = kwargs.pop("idata_kwargs", None) or {}, kwargs.pop("var_names", None)
-        if inference_method == "pymc":
-            kwargs |= {"init": init, "n_init": n_init}
-        settings = settings_of(
-            inference_method, draws, tune, chains, cores, random_seed, not discard_tuned_samples, nuts, kwargs
-        )
+        kwargs |= {"init": init, "n_init": n_init} if method == "pymc" else {}
+        settings = settings_of(method, draws, tune, chains, cores, random_seed, not discard_tuned_samples, nuts, kwargs)
         backend = self.backend if self.built and self.backend else self._new_backend()
         coding = self.design.outcome.coding
         if coding.shape == "binary" and (self.design.is_plain or coding.numeric_levels is None):
@@ -251,83 +243,69 @@ class Model(adapter.BambiModel):
         if settings.method == "vi":
             backend.vi_approx, backend.fit = with_pymc.variational(backend.model, settings), True
             return backend.vi_approx
-
-        def sample() -> xr.DataTree:
-            return fitting.sampled(self.table, backend, settings, collapse, omit_offsets)
-
-        if file is None:
-            idata = sample()
-        else:
-            request = storage.Request(settings, collapse, omit_offsets, is_seeded=random_seed is not None)
-            idata = storage.cached_fit(file, file_refit, self.recipe, self.design, request, sample)
-        backend.fit = True
+        idata = self._sampled(
+            backend, storage.Request(settings, collapse, omit_offsets, random_seed is not None), file, file_refit
+        )
         if settings.checks_convergence and settings.method != "laplace":
             summary.warn_unless_converged(self.read(idata))
-        if include_response_params:
-            self.predict(idata)
-        if extras.get("log_likelihood"):
-            self.compute_log_likelihood(idata)
-        if extras.get("log_prior"):
-            self.compute_log_prior(idata)
-        if kept is not None:
-            if unknown := [name for name in kept if name not in idata["posterior"]]:
-                warnings.warn(f"var_names= holds {listing(unknown)}, which the posterior does not.", stacklevel=2)
-            idata["posterior"] = idata["posterior"].to_dataset()[[name for name in kept if name not in unknown]]
+        extras.apply(self, idata)
         return idata
+
+    def _sampled(self, backend: Backend, request: storage.Request, file: Any, file_refit: str) -> xr.DataTree:
+        def sample() -> xr.DataTree:
+            idata = fitting.sampled(self.table, backend, request.settings, request.collapse, request.omit_offsets)
+            return self._provenance.stamp(idata)
+
+        idata = (
+            sample()
+            if file is None
+            else storage.cached_fit(file, file_refit, self.recipe, self.design, request, sample)
+        )
+        backend.fit = True
+        return self._provenance.stamp(idata)  # with file_refit="never", the user takes another fit for this model's
 
     def prior_predictive(
         self, draws: int = 500, var_names: Any = None, omit_offsets: bool = True, random_seed: Any = None
     ) -> xr.DataTree:
         """Draws from the prior and the prior predictive distribution of the general model."""
-        self._check_built()
-        assert self.backend is not None
+        require_count("draws", draws, 1)
+        require_flags(omit_offsets=omit_offsets)
+        backend = self.built_backend()
         if var_names is None:
-            model, left_out = self.backend.model, prior_draws.internal_names(self.backend, omit_offsets)
-            var_names = [v.name for v in (*model.unobserved_RVs, *model.observed_RVs) if v.name not in left_out]
+            var_names = prior_draws.drawn_names(backend, omit_offsets)
         return super().prior_predictive(draws, var_names, False, random_seed)
 
     def plot_priors(self, draws: int = 5000, var_names: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Plot the priors, those of sub-models included. The arguments are Bambi's."""
-        self._check_built()
-        assert self.backend is not None
+        backend = self.built_backend()
         call = inspect.signature(super().plot_priors).bind(draws, var_names, *args, **kwargs)
         if var_names is None:
             omits = (call.arguments.get(name, True) for name in ("omit_offsets", "omit_group_specific"))
-            call.arguments["var_names"] = prior_draws.plotted_names(self.backend, *omits)
+            call.arguments["var_names"] = prior_draws.plotted_names(backend, *omits)
         call.arguments["omit_offsets"] = False  # Bambi would go by the end of a name
         return super().plot_priors(*call.args, **call.kwargs)
 
     def compute_log_prior(self, idata: xr.DataTree, inplace: bool = True) -> xr.DataTree | None:
         """Add each parameter's log prior density at each draw."""
-        if not self.built:
-            self.build()
-        assert self.backend is not None
-        result = idata if inplace else idata.copy(deep=False)
-        result["log_prior"] = prior_draws.log_prior(self.backend.model, self.read(idata))
-        return None if inplace else result
+        require_flags(inplace=inplace)
+        backend = self.backend if self.built and self.backend else self._new_backend()
+        return predicting.updated(idata, {"log_prior": prior_draws.log_prior(backend.model, self.read(idata))}, inplace)
 
     def r2_score(self, idata: xr.DataTree, summary: bool = True) -> Any:
         """ArviZ's residual R², over the rows where the outcome was observed."""
-        outcome, naming = self.design.outcome, self.table.naming
-        if naming.of(outcome.parent) not in self.read(idata).posterior:
-            self.predict(idata)
-        observed = idata["observed_data"].to_dataset()
-        fitted = Prediction(self.read(idata), None, 0).run(draws_response=False)[0].sel({OBS_DIM: observed[OBS_DIM]})
-        tree = xr.DataTree.from_dict({"posterior": fitted, "observed_data": observed})
-        return residual_r2(tree, pred_mean=naming.of(outcome.parent), obs_name=naming.of(outcome.name), summary=summary)
+        require_flags(summary=summary)
+        return predicting.r2_score(self.read(idata), summary)
 
-    def _re_center_intercept(self, idata: xr.DataTree) -> xr.DataTree:
-        """The draws as `backend.model` has them. Packages built on Bambi call this."""
+    def as_sampled(self, idata: xr.DataTree) -> xr.DataTree:
         fit = self.read(idata)
         if self.backend is None or (posterior := prior_draws.as_sampled(fit)).equals(fit.posterior):
             return idata
-        result = idata.copy(deep=False)
-        result["posterior"] = posterior
-        return result
+        return predicting.updated(idata, {"posterior": posterior}, inplace=False)
 
     def summary(self, idata: xr.DataTree, **kwargs: Any) -> pd.DataFrame:
         """A row per scalar parameter, with 95% HDIs and diagnostics. Other arguments go to `arviz.summary`."""
-        return summary.summary(self.read(idata), **kwargs)
+        require_keywords("summary()", kwargs, inspect.signature(az.summary).parameters)
+        return Table(summary.summary(self.read(idata), **kwargs))
 
     def effects(self, idata: xr.DataTree, means: Mapping[str, str] | None = None, prob: float = 0.95) -> pd.DataFrame:
         """Within, contextual and between effects, and the reliability of the observed means.
@@ -341,10 +319,12 @@ class Model(adapter.BambiModel):
 
         `groups` picks groups by label, or rows by position.
         """
+        require(isinstance(name, str), "name", "the name of one variable", name)
         return self.read(idata).draws(name, groups)
 
     def save(self, path: str | os.PathLike[str], idata: xr.DataTree) -> None:
         """Write the model, its data and the fit to one file. `load` reads it."""
+        self._provenance.check(idata)
         storage.save(path, self.recipe, self.design, idata)
 
     def predict(
@@ -364,43 +344,30 @@ class Model(adapter.BambiModel):
         A fitted group keeps its latent values. A new group draws them given the rows passed for it,
         and its group effects from the population. `resp` names a response other than the outcome.
         """
-        if sample_new_groups is not None:
-            warnings.warn(
-                "'sample_new_groups' is deprecated and will go in a future version: "
-                "new groups are handled automatically.",
-                FutureWarning,
-                stacklevel=2,
-            )
-        if kind not in ("response_params", "response"):
-            raise ModelError("'kind' must be one of 'response_params' or 'response'")
+        deprecated.check_sample_new_groups(sample_new_groups)
+        require_flags(inplace=inplace, include_group_specific=include_group_specific)
+        require(isinstance(resp, str | None), "resp", "the name of one response", resp)
+        if not isinstance(kind, str) or kind not in ("response_params", "response"):
+            raise ModelError("'kind' must be one of 'response_params' or 'response'. New rows go in data=.")
         prediction = Prediction(self.read(idata), data, seed_of(random_seed), resp, include_group_specific)
-        is_own = kind == "response" and resp is None and adapter.overrides(self.family, "posterior_predictive")
-        parameters, responses = prediction.run(draws_response=kind == "response" and not is_own)
-        if is_own:
-            posterior = _with_parameters(idata, parameters)
-            drawn = self.family.posterior_predictive(
-                model=self, posterior=posterior, random_seed=random_seed, data=data
-            )
-            responses = drawn.to_dataset(name=prediction.name).assign_attrs(interface_attrs())
-        return _updated(idata, inplace, parameters, posterior_predictive=responses)
+        groups = predicting.predictions(prediction, kind == "response", model=self, random_seed=random_seed, data=data)
+        return predicting.updated(idata, groups, inplace)
 
     def compute_log_likelihood(
         self, idata: xr.DataTree, data: Any = None, inplace: bool = True, *, random_seed: Any = None
     ) -> xr.DataTree | None:
         """Add the outcome's pointwise log likelihood, given the latent values and group effects."""
+        require_flags(inplace=inplace)
         prediction = Prediction(self.read(idata), data, seed_of(random_seed))
-        parameters = prediction.run(draws_response=False)[0]
-        if not adapter.overrides(self.family, "log_likelihood"):
-            return _updated(idata, inplace, parameters, log_likelihood=prediction.log_likelihood())
-        own = self.family.log_likelihood(model=self, posterior=_with_parameters(idata, parameters), data=data)
-        densities = own.to_dataset(name=prediction.name).assign_attrs(interface_attrs())
-        return _updated(idata, inplace, parameters, log_likelihood=densities)
+        return predicting.updated(idata, predicting.log_likelihoods(prediction, model=self, data=data), inplace)
 
     def loo(self, idata: xr.DataTree, by: str | None = None, **kwargs: Any) -> Any:
         """ArviZ's leave-one-out score of the outcome, by row or by the groups of column `by`.
 
         The held-out unit's latent values and group effects are integrated out.
         """
+        require(isinstance(by, str | None), "by", "the name of a column, or 'a:b'", by)
+        require_keywords("loo()", kwargs, {"by", *inspect.signature(az.loo).parameters})
         return cross_validation.loo(self.read(idata), by, **kwargs)
 
     def waic(self, idata: xr.DataTree) -> cross_validation.WAIC:
@@ -409,50 +376,11 @@ class Model(adapter.BambiModel):
         return cross_validation.waic(prediction.log_likelihood()[prediction.name])
 
 
-def _current_spellings(
-    method: str,
-    nuts: dict[str, Any] | None,
-    include_mean: bool | None,
-    include_parameters: bool,
-    kwargs: dict[str, Any],
-) -> tuple[str, dict[str, Any] | None, bool]:
-    """Bambi's deprecated arguments of `fit`."""
-    if kwargs.get("method") is not None and method != "vi":
-        warnings.warn(
-            "the method argument has been deprecated, please use inference_method", FutureWarning, stacklevel=3
-        )
-        method = kwargs.pop("method")
-    method = kwargs.pop("nuts_sampler", None) or method
-    if "nuts_sampler_kwargs" in kwargs:
-        warnings.warn(
-            "'nuts_sampler_kwargs' is deprecated. Pass NUTS settings as nuts={...}.", FutureWarning, stacklevel=3
-        )
-        nuts = {**kwargs.pop("nuts_sampler_kwargs"), **(nuts or {})}
-    if include_mean is not None:
-        warnings.warn("'include_mean' has been replaced by 'include_response_params'.", FutureWarning, stacklevel=3)
-    return method, nuts, include_parameters if include_mean is None else include_mean
-
-
-def _with_parameters(idata: xr.DataTree, parameters: xr.Dataset) -> xr.Dataset:
-    return idata["posterior"].to_dataset().drop_dims(OBS_DIM, errors="ignore").assign(parameters.data_vars)
-
-
-def _updated(
-    idata: xr.DataTree, inplace: bool, parameters: xr.Dataset, **groups: xr.Dataset | None
-) -> xr.DataTree | None:
-    result = idata if inplace else idata.copy(deep=False)
-    result["posterior"] = _with_parameters(idata, parameters)
-    for name, group in groups.items():
-        if group is not None:
-            result[name] = group
-    return None if inplace else result
-
-
 def get_prior(
     formula: str | bambi.Formula | Formulas, data: Any, family: Any = "gaussian", **kwargs: Any
 ) -> pd.DataFrame:
     """Every address that `set_prior` can take for this model, with its prior and its parameter's name."""
-    return address_table(Model(formula, data, family=family, **kwargs).table.slots)
+    return Table(address_table(Model(formula, data, family=family, **kwargs).table.slots))
 
 
 def load(path: str | os.PathLike[str], extra_namespace: dict[str, Any] | None = None) -> tuple[Model, xr.DataTree]:

@@ -13,7 +13,7 @@ from latentmundlak.results.fit import Fit
 from latentmundlak.results.tree import in_bambi_order, interface_attrs, labelled
 
 
-def internal_names(backend: Backend, with_offsets: bool) -> set[str]:
+def _internal_names(backend: Backend, with_offsets: bool) -> set[str]:
     """The variables that are only a means to others."""
     translate = backend.general[1]
     parameters = translate.table.parameters
@@ -24,9 +24,14 @@ def internal_names(backend: Backend, with_offsets: bool) -> set[str]:
     return names
 
 
+def drawn_names(backend: Backend, omit_offsets: bool) -> list[str]:
+    model, left_out = backend.model, _internal_names(backend, omit_offsets)
+    return [variable.name for variable in (*model.unobserved_RVs, *model.observed_RVs) if variable.name not in left_out]
+
+
 def plotted_names(backend: Backend, omit_offsets: bool, omit_group_specific: bool) -> list[str]:
     model, plan = backend.model, backend.plans(False)
-    left_out = internal_names(backend, omit_offsets)
+    left_out = _internal_names(backend, omit_offsets)
     left_out |= {name for name, dims in model.named_vars_to_dims.items() if OBS_DIM in dims}
     left_out |= {parameter.name for parameter in plan.table.parameters if parameter.prior.name == "Constant"}
     if omit_group_specific:

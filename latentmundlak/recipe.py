@@ -44,7 +44,7 @@ def formulas_of(formula: Any) -> Formulas:
 def caller_namespace(extra: Any, owner: object = None) -> Mapping[str, Any]:
     """The variables of the code that called the library. The constructors of `owner`'s subclasses do not count."""
     if not isinstance(extra, dict | None):
-        raise ModelError("'namespace' must be a dictionary or None")
+        raise ModelError("extra_namespace=: the 'namespace' must be a dictionary or None")
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_globals.get("__name__", "").partition(".")[0] == "latentmundlak"

@@ -7,7 +7,9 @@ import pytest
 
 import latentmundlak as lm
 from latentmundlak.design.groups import Grouping
-from latentmundlak.studies.ladder import standard_errors
+from latentmundlak.studies.ladder import LADDER, standard_errors
+from latentmundlak.studies.lineup import Lineup
+from latentmundlak.studies.question import Question
 
 plt.switch_backend("agg")
 SMALL = {"conditions": {"groups": 40}, "estimators": ["mundlak"], "chains": 2, "draws": 100, "progressbar": False}
@@ -128,3 +130,60 @@ def test_a_dask_cluster_changes_nothing(serial):
         cluster.get_client() as client,
     ):
         assert_same(lm.simulate.study(replications=4, client=client, **SMALL), serial)
+
+
+ROW_TERMS = {rung: ["X"] for rung in LADDER} | {"centred": ["within(X, gr=id)"]}
+MEAN_TERMS = {
+    "mundlak": ["between(X, gr=id)"],
+    "me": ["me(Xbar, Xse, gr=id)"],
+    "mi": ["mi(X2)"],
+    "latent": ["latent(X, gr=id)"],
+}
+
+
+@pytest.mark.parametrize(
+    ("priors", "reached"),
+    [
+        ({"within": "normal(7, 1)"}, ROW_TERMS),
+        ({"X": "normal(7, 1)"}, ROW_TERMS),
+        ({"contextual": "normal(7, 1)"}, MEAN_TERMS),
+        ({"Z": "normal(7, 1)"}, {rung: ["Z"] for rung in LADDER if rung != "fixed"}),
+        ({"X_Intercept": "normal(7, 1)"}, {"latent": ["X_Intercept"]}),
+        ({"latent": {"contextual": "normal(7, 1)"}, "contextual": "normal(0, 1)"}, {"latent": MEAN_TERMS["latent"]}),
+        ([lm.set_prior("normal(7, 1)", coef="between(X, gr=id)")], {"mundlak": MEAN_TERMS["mundlak"]}),
+    ],
+)
+def test_priors_reach_the_rungs_that_have_their_parameter(priors, reached, monkeypatch):
+    found = []
+
+    def record(model, **options):
+        slots = model.table.slots.items()
+        found.append([name for name, slot in slots if np.array_equal(slot.prior.args.get("mu"), 7)])
+        raise RuntimeError("not fitted")
+
+    monkeypatch.setattr(lm.Model, "fit", record)
+    lm.compare_estimators("Y ~ X + Z", lm.simulate.siblings(20, seed=1), "X", "id", priors=priors, progressbar=False)
+    assert found == [reached.get(rung, []) for rung in LADDER]
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_every_rung_keeps_the_same_rows():
+    data = lm.simulate.siblings(20, 4, seed=1).assign(t=np.tile(range(4), 20), W=np.sin(range(80)))
+    data.loc[3, "id"] = np.nan
+    question = Question(
+        "Y ~ X + lag(W, gr=family, time=t)", data.assign(family=data.index // 4), "X", "id", {"dropna": True}
+    )
+    rows = [
+        estimator.model.data.index.to_list() for estimator in Lineup.of(None, None, None).assembled(question).values()
+    ]
+    assert rows == [[row for row in range(80) if row % 4 and row != 3]] * len(LADDER)
+
+
+def test_a_study_fits_again_when_a_function_in_its_formula_changes(tmp_path):
+    def sd_of_trait(function):
+        options = {"formula": "Y ~ X + changed(Z)", "extra_namespace": {"changed": function}, **SMALL}
+        study = lm.simulate.study(replications=1, workers=1, file=tmp_path / "study", **options)
+        return study.estimates.set_index("quantity").loc["changed(Z)", "sd"]
+
+    versions = [lambda z: z, lambda z: z / 100]
+    assert sd_of_trait(versions[1]) > 10 * sd_of_trait(versions[0])

@@ -1,11 +1,13 @@
 """The arguments of `fit()` that decide the draws."""
 
-import numbers
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pymc as pm
 
+from latentmundlak.arguments import as_dict, require_count, require_flags, require_keywords, require_probability
 from latentmundlak.errors import ModelError, near_miss
 
 METHODS = ("blackjax", "laplace", "numpyro", "nutpie", "pymc", "vi")
@@ -26,6 +28,12 @@ _PYMC_NUTS = {
     "scaling",
     "potential",
 }
+# What fit() takes beside its named arguments.
+SAMPLE_ARGUMENTS = frozenset({*inspect.signature(pm.sample).parameters, "target_accept", "max_treedepth"}) - {
+    "kwargs",
+    "model",
+}
+_STEP_ARGUMENTS = _PYMC_NUTS | {step.name for step in pm.step_methods.STEP_METHODS} | {"is_cov", "start"}
 
 
 @dataclass(frozen=True)
@@ -47,18 +55,19 @@ def settings_of(
     method: str, draws: int, tune: int | None, chains: int | None, cores: int | None, random_seed: Any,
     keeps_warmup: bool, nuts: dict[str, Any] | None, options: dict[str, Any],
 ) -> Settings:  # fmt: skip
-    method, options, nuts = str(method).lower(), dict(options), dict(nuts or {})
+    method, options, nuts = str(method).lower(), dict(options), as_dict("nuts", nuts)
     if method not in METHODS:
         raise ModelError(
             f"'{method}' is not a supported inference method. Must be one of: {', '.join(METHODS)}."
             f"{near_miss(method, METHODS)}"
         )
-    for name, value, least in (("draws", draws, 1), ("tune", tune, 0), ("chains", chains, 1), ("cores", cores, 1)):
-        if value is not None and (not isinstance(value, numbers.Integral) or value < least):
-            raise ModelError(f"{name}= must be a whole number, at least {least}, not {value!r}.")
+    _check_sizes(draws, tune, chains, cores)
+    _check_options(method, options)
     nuts |= {key: options.pop(key) for key in ("target_accept", "max_treedepth") if key in options}
-    if "target_accept" in nuts and not (isinstance(nuts["target_accept"], float) and 0 < nuts["target_accept"] < 1):
-        raise ModelError(f"target_accept must lie between 0 and 1, not {nuts['target_accept']!r}.")
+    if "target_accept" in nuts:
+        require_probability("target_accept", nuts["target_accept"])
+    if "max_treedepth" in nuts:
+        require_count("max_treedepth", nuts["max_treedepth"], 1)
     if not options.pop("return_inferencedata", True):
         raise ModelError("fit() always returns a DataTree; leave out return_inferencedata=False.")
     progressbar = not options.pop("quiet", False) and bool(options.pop("progressbar", True))
@@ -75,6 +84,21 @@ def settings_of(
         method, int(draws), tune if tune is None else int(tune), int(chains or 4), cores, seed_of(random_seed),
         progressbar, keeps_warmup, checks_convergence, nuts, options,
     )  # fmt: skip
+
+
+def _check_sizes(draws: Any, tune: Any, chains: Any, cores: Any) -> None:
+    require_count("draws", draws, 1)
+    for name, value, least in (("tune", tune, 0), ("chains", chains, 1), ("cores", cores, 1)):
+        if value is not None:
+            require_count(name, value, least)
+
+
+def _check_options(method: str, options: dict[str, Any]) -> None:
+    """`pm.fit` hands its arguments on through several calls, and refuses the unknown ones itself."""
+    if method != "vi":
+        known = SAMPLE_ARGUMENTS | (_STEP_ARGUMENTS if method == "pymc" or "step" in options else set())
+        require_keywords("fit()", options, known | {"file", "file_refit", "collapse", "inference_method"})
+    require_flags(**{name: options[name] for name in options.keys() & {"quiet", "compute_convergence_checks"}})
 
 
 def seed_of(random_seed: Any) -> int:

@@ -24,7 +24,7 @@ type Arrays = Callable[[int], np.ndarray]
 
 def path_of(file: Any) -> Path:
     if not isinstance(file, str | os.PathLike):
-        raise ModelError(f"A fit's file is given by its path, not by a {type(file).__name__}.")
+        raise ModelError(f"The file is given by its path, not by a {type(file).__name__}.")
     return Path(file).expanduser().resolve()
 
 

@@ -1,14 +1,13 @@
 """`fit(file=)`: a saved fit in place of sampling again."""
 
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import xarray as xr
 
 from latentmundlak.design.records import Design
-from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.errors import ModelError, warn
 from latentmundlak.recipe import Recipe
 from latentmundlak.storage import archive, fits
 from latentmundlak.storage.fingerprint import Request, fingerprint
@@ -26,8 +25,6 @@ def cached_fit(
     request: Request,
     sample: Callable[[], xr.DataTree],
 ) -> xr.DataTree:
-    if policy not in POLICIES:
-        raise ModelError(f"file_refit= is one of {POLICIES}, not {policy!r}.{near_miss(policy, POLICIES)}")
     path = archive.path_of(file)
     fits.check_data(recipe, design)
     digests = fingerprint(recipe, design, request)
@@ -44,7 +41,7 @@ def cached_fit(
     try:
         fits.save(path, recipe, design, idata, digests)
     except (OSError, ModelError) as error:  # a full disk must not cost the draws
-        warnings.warn(f"The fit was not saved: {error} Save it elsewhere with model.save().", stacklevel=3)
+        warn(f"The fit was not saved: {error} Save it elsewhere with model.save().")
     return idata
 
 
@@ -54,4 +51,4 @@ def _check_stale(path: Path, changed: list[str]) -> None:
     if {"formulas", "parameter names"}.intersection(changed):
         raise ModelError(f"{what} {remedy}")
     if changed:
-        warnings.warn(f"{what} These draws are not this model's posterior. {remedy}", stacklevel=4)
+        warn(f"{what} These draws are not this model's posterior. {remedy}")

@@ -54,8 +54,8 @@ def fingerprint(recipe: Recipe, design: Design, request: Request | None) -> dict
         "priors": [[layer for layer in recipe.priors if layer], recipe.auto_scale, recipe.potentials],
         "options": [recipe.options, responses],
     }
-    sampler = _digest([_sampler_settings(request), recipe.naming.noncentered, VERSION]) if request else None
-    return {name: _digest(part) for name, part in parts.items()} | {"sampler settings": sampler}
+    sampler = digest([_sampler_settings(request), recipe.naming.noncentered, VERSION]) if request else None
+    return {name: digest(part) for name, part in parts.items()} | {"sampler settings": sampler}
 
 
 def own_values(design: Design, also: Container[str] = ()) -> dict[str, Any]:
@@ -83,12 +83,12 @@ def _sampler_settings(request: Request) -> list[Any]:
     return [settings | ({} if request.is_seeded else {"seed": None}), request.collapse, request.omit_offsets]
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     encoder = _CodeEncoder()
-    digest = hashlib.sha256(json.dumps(encoder.encode(value)).encode())
+    state = hashlib.sha256(json.dumps(encoder.encode(value)).encode())
     for array in encoder.arrays:
-        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()
+        state.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return state.hexdigest()
 
 
 class _CodeEncoder(RecipeEncoder):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from latentmundlak.arguments import as_dict
 from latentmundlak.design.assemble import design_of
 from latentmundlak.design.names import environment
 from latentmundlak.design.records import Design
@@ -60,9 +61,7 @@ def check_data(recipe: Recipe, design: Design) -> None:
 
 
 def load(file: str | os.PathLike[str], extra_namespace: Mapping[str, Any] | None) -> tuple[Recipe, xr.DataTree]:
-    if not isinstance(extra_namespace, Mapping | None):
-        raise ModelError("extra_namespace must be a dictionary or None.")
-    namespace = extra_namespace or {}
+    namespace = as_dict("extra_namespace", extra_namespace)
     with archive.opened(archive.path_of(file)) as (manifest, arrays):
         if missing := [name for name in manifest["needs"] if trust.supplied(name, namespace) is None]:
             raise missing_error(missing)

@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from latentmundlak.arguments import as_dict, require, require_flags
 from latentmundlak.design.frame import as_pandas
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.model import Model
+from latentmundlak.results.table import Table
 from latentmundlak.sampling.settings import seed_of
 from latentmundlak.studies import forest
 from latentmundlak.studies.ladder import Estimator
@@ -32,7 +34,7 @@ class Comparison:
 
     def table(self) -> pd.DataFrame:
         """A row per estimator and quantity. `status` and `note` say where a number is missing or not comparable."""
-        return self._rows[COLUMNS]
+        return Table(self._rows[COLUMNS])
 
     def plot(self, truth: Any = None, quantities: Sequence[str] | None = None, *, title: str | None = None) -> Any:
         """A forest plot with a panel per quantity, as a Matplotlib figure.
@@ -90,6 +92,7 @@ def compare_estimators(
     and latent_response. `models` adds your own, by name. Each of `priors` goes to the estimators that have its
     parameter; those under an estimator's name go to it alone. Other arguments go to `Model` or `fit`.
     """
+    require_flags(progressbar=progressbar)
     lineup, (arguments, fit_options) = Lineup.of(rungs, models, priors), split_options(options)
     question = Question(formula, as_pandas(data), exposure, group, {"family": family, **arguments})
     question.check()
@@ -115,6 +118,8 @@ def compare(fits: Mapping[str, tuple[Any, ...]], exposure: str | None = None, gr
     A third item is the `means=` of `Model.effects`. By default the exposures are the variables that have a
     group mean or a `within()` term in any of the models, and the group is that of those terms.
     """
+    for name, value in (("exposure", exposure), ("group", group)):
+        require(isinstance(value, str | None), name, "the name of a column", value)
     estimators = _estimators(fits)
     exposures, groups = _exposures_and_groups(list(estimators.values()))
     if exposure is not None:
@@ -146,7 +151,7 @@ def _estimators(fits: Any) -> dict[str, Estimator]:
         raise ModelError(
             f"The fit of {listing(wrong)} must be a pair (model, idata). To rank by LOO, use arviz.compare."
         )
-    return {name: Estimator(fit[0], *fit[2:]) for name, fit in fits.items()}
+    return {name: Estimator(fit[0], as_dict("means", fit[2] if len(fit) == 3 else None)) for name, fit in fits.items()}
 
 
 def _exposures_and_groups(estimators: list[Estimator]) -> tuple[list[str], list[tuple[str, ...]]]:

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit
 
-from latentmundlak.errors import ModelError, listing
+from latentmundlak.arguments import require, require_choice, require_count
+from latentmundlak.errors import ModelError
 
 OUTCOME_FAMILIES = ("gaussian", "bernoulli", "poisson")
 EXPOSURE_FAMILIES = ("gaussian", "bernoulli")
@@ -35,20 +36,15 @@ class Process:
     confound_mean: float = 0.0
 
     def __post_init__(self) -> None:
-        for name, known in (("family", OUTCOME_FAMILIES), ("exposure_family", EXPOSURE_FAMILIES)):
-            if getattr(self, name) not in known:
-                raise ModelError(f"{name}= is one of {listing(known)}, not {getattr(self, name)!r}.")
+        require_choice("family", self.family, OUTCOME_FAMILIES)
+        require_choice("exposure_family", self.exposure_family, EXPOSURE_FAMILIES)
         for name, value in vars(self).items():
-            if not name.endswith("family") and not (isinstance(value, numbers.Real) and math.isfinite(value)):
-                raise ModelError(f"{name}= must be a finite number, not {value!r}.")
-        for name, is_valid, allowed in (
-            ("icc", 0 < self.icc < 1, "between 0 and 1"),
-            ("trait_correlation", abs(self.trait_correlation) < 1, "between -1 and 1"),
-            ("group_sd", self.group_sd >= 0, "zero or positive"),
-            ("sigma", self.sigma > 0, "positive"),
-        ):
-            if not is_valid:
-                raise ModelError(f"{name}= must be {allowed}, not {getattr(self, name)!r}.")
+            if not name.endswith("family"):
+                require(isinstance(value, numbers.Real) and math.isfinite(value), name, "a finite number", value)
+        require(0 < self.icc < 1, "icc", "between 0 and 1", self.icc)
+        require(abs(self.trait_correlation) < 1, "trait_correlation", "between -1 and 1", self.trait_correlation)
+        require(self.group_sd >= 0, "group_sd", "zero or positive", self.group_sd)
+        require(self.sigma > 0, "sigma", "positive", self.sigma)
 
     @property
     def confound_sd(self) -> float:
@@ -172,16 +168,12 @@ def confounded_groups(
     return process.frame(generator.integers(groups, size=rows), groups, generator)
 
 
-def require_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ModelError(f"{name}= must be a whole number, at least {least}, not {value!r}.")
-
-
 def _checked_sizes(sizes: Any) -> np.ndarray:
-    array = np.atleast_1d(sizes)
-    if array.ndim != 1 or array.size == 0 or array.dtype.kind not in "iu" or (array < 1).any():
-        raise ModelError(f"sizes= is a positive whole number, or a list of them, not {sizes!r}.")
-    return array
+    counts = list(sizes) if pd.api.types.is_list_like(sizes) else [sizes]
+    require(bool(counts), "sizes", "a whole number, or a list of them", sizes)
+    for count in counts:
+        require_count("sizes", count, 1)
+    return np.array(counts)
 
 
 def _generator(seed: Any) -> np.random.Generator:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from latentmundlak.errors import ModelError
+from latentmundlak.storage.archive import path_of
 
 HEADER = b'{"latentmundlak_study": 1}\n'
 
@@ -17,7 +18,7 @@ class Journal:
     """Records by the fingerprint of what was fitted, and by replication. Without a path they stay in memory."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self.path = None if path is None else Path(path)
+        self.path = None if path is None else path_of(path)
         self.records: dict[tuple[str, int], Record] = {}
         if self.path is not None:
             try:

@@ -41,7 +41,8 @@ def standard_errors(values: np.ndarray, grouping: Grouping) -> np.ndarray:
 
 
 def _naive(question: Question) -> Estimator:
-    return Estimator(question.model())
+    """Without the rows that `dropna` takes from the other rungs for lack of a group."""
+    return Estimator(question.model(data=question.data.dropna(subset=list(question.key))))
 
 
 def _grouped(question: Question, terms: str = "") -> Estimator:
@@ -92,8 +93,7 @@ def _measured(question: Question) -> tuple[np.ndarray, np.ndarray]:
 def _me(question: Question) -> Estimator:
     (values, errors), grouping = _measured(question), question.grouping
     mean, se = (question.unused_name(question.exposure + suffix) for suffix in ("bar", "se"))
-    data = question.multilevel.sample.frame.copy(deep=False)
-    data[mean], data[se] = grouping.means(values)[grouping.codes], errors
+    data = question.with_columns({mean: grouping.means(values)[grouping.codes], se: errors})
     term = f"me({quoted(mean)}, {quoted(se)}, gr={question.gr})"
     exact = int((errors[grouping.examples] == 0).sum())
     note = f"{exact} groups without spread count as exactly measured" if exact else ""
@@ -104,8 +104,7 @@ def _me(question: Question) -> Estimator:
 def _mi(question: Question) -> Estimator:
     values, errors = _measured(question)
     copy, se = (question.unused_name(question.exposure + suffix) for suffix in ("2", "se"))
-    data = question.multilevel.sample.frame.copy(deep=False)
-    data[copy], data[se] = values, np.where(errors > 0, errors, LEAST_RELATIVE_SE * values.std())
+    data = question.with_columns({copy: values, se: np.where(errors > 0, errors, LEAST_RELATIVE_SE * values.std())})
     term, intercepts = f"mi({quoted(copy)})", f"(1|{question.gr})"
     submodel = bf(f"{quoted(copy)} | mi({quoted(se)}) ~ {intercepts}", family="gaussian")
     model = question.model(question.formulas(f"+ {term} + {intercepts}") + submodel, data)

@@ -6,6 +6,7 @@ from typing import Any
 
 import bambi
 
+from latentmundlak.arguments import as_dict
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.model import Model
@@ -50,9 +51,9 @@ class Lineup:
         own = self.models.get(name)
         if own is None:
             return RUNGS[name](question)
-        if isinstance(own["formula"], Model):
-            return Estimator(Model.from_recipe(own["formula"].recipe), own.get("means"))
-        return Estimator(question.model(own["formula"]), own.get("means"))
+        formula = own["formula"]
+        model = Model.from_recipe(formula.recipe) if isinstance(formula, Model) else question.model(formula)
+        return Estimator(model, own.get("means"))
 
     def give_priors(self, name: str, estimator: Estimator, exposure: str) -> list[str]:
         """Returns the shared priors that it took."""
@@ -108,6 +109,7 @@ def _own_models(models: Any) -> dict[str, dict[str, Any]]:
             raise ModelError(
                 f"models[{name!r}] must be a formula, a Model, or a dict of 'formula' and any of 'means' and 'priors'."
             )
+        as_dict("means", own.get("means"))
     return found
 
 

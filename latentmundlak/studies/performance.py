@@ -1,7 +1,6 @@
 """How estimators did over the replications of a study."""
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentmundlak.errors import ModelError
+from latentmundlak.arguments import require_flags
+from latentmundlak.errors import ModelError, warn
+from latentmundlak.results.table import Table
 from latentmundlak.studies import performance_plot
 from latentmundlak.studies.journal import Record
 from latentmundlak.studies.quantities import FAILED, NOT_CONVERGED, NUMBERS
@@ -47,9 +48,7 @@ class Study:
         estimates = pd.DataFrame(rows)[[*factors, *_ESTIMATES]]
         if len(failed := estimates[estimates["status"] == FAILED]):
             first = failed.iloc[0]
-            warnings.warn(
-                f"{len(failed)} fits failed. The first, of {first['estimator']}: {first['note']}", stacklevel=3
-            )
+            warn(f"{len(failed)} fits failed. The first, of {first['estimator']}: {first['note']}")
         return cls(estimates, list(factors))
 
     def table(self, prob: float = 0.95, converged_only: bool = False) -> pd.DataFrame:
@@ -60,6 +59,7 @@ class Study:
         """
         if prob not in (0.95, 0.99):
             raise ModelError(f"A study keeps the 0.95 and 0.99 intervals, so prob= cannot be {prob!r}.")
+        require_flags(converged_only=converged_only)
         rows = []
         for _, fits in self.estimates.groupby([*self.factors, "estimator"], sort=False, dropna=False):
             cell = {**fits.iloc[0][[*self.factors, "estimator"]], "failed": int((fits["status"] == FAILED).sum())}
@@ -73,7 +73,7 @@ class Study:
                 )
             if known.empty:
                 rows.append(cell | {"quantity": "within", "scale": "", "replications": 0, "not_converged": 0})
-        return pd.DataFrame(rows, columns=[*self.factors, *_TABLE])
+        return Table(rows, columns=[*self.factors, *_TABLE])
 
     def plot(
         self,

@@ -1,6 +1,7 @@
 """What a comparison asks: the effect of which exposure, in which groups, beside which other terms."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -69,8 +70,17 @@ class Question:
     def multilevel(self) -> Design:
         """It holds the rows that every grouped rung uses."""
         # Under cached_property, the formula's names would be looked up in functools' frame instead of the user's.
-        self._multilevel = self._multilevel or self.model(self.formulas(f"+ (1|{self.gr})")).design
+        if self._multilevel is None:
+            numbered = self.data.assign(**{self.unused_name("row"): np.arange(len(self.data))})
+            self._multilevel = self.model(self.formulas(f"+ (1|{self.gr})"), numbered).design
         return self._multilevel
+
+    def with_columns(self, columns: Mapping[str, np.ndarray]) -> pd.DataFrame:
+        """The data, plus values for the rows that the grouped rungs use. The other rows stay, as lags may read them."""
+        rows, data = self.multilevel.sample.frame[self.unused_name("row")].to_numpy(), self.data.copy(deep=False)
+        for name, values in columns.items():
+            data[name] = pd.Series(values, rows).reindex(range(len(data))).to_numpy()
+        return data
 
     @property
     def grouping(self) -> Grouping:

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import os
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -15,10 +16,12 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import ThreadpoolController
 
+from latentmundlak.arguments import require, require_count, require_flags
 from latentmundlak.errors import ModelError
 from latentmundlak.model import Model
 from latentmundlak.results.tree import VERSION
-from latentmundlak.studies.designs import require_count, siblings
+from latentmundlak.storage.fingerprint import digest
+from latentmundlak.studies.designs import siblings
 from latentmundlak.studies.journal import Journal, Record
 from latentmundlak.studies.lineup import Lineup
 from latentmundlak.studies.performance import RESERVED, Study
@@ -84,6 +87,8 @@ def study(
     core), or on a Dask `client`. With `file`, each finished fit is recorded, and a repeated call goes on from there.
     """
     _check_arguments(design, replications, seed, workers, options)
+    require(client is None or hasattr(client, "map"), "client", "a distributed.Client", client)
+    require_flags(progressbar=progressbar)
     asked = {name: options.pop(name) for name in _QUESTION if name in options}
     lineup, (arguments, fit_options) = Lineup.of(estimators, models, priors), split_options(options)
     if any(isinstance(own["formula"], Model) for own in lineup.models.values()):
@@ -152,18 +157,23 @@ def _cells(cell: Cell) -> list[Cell]:
     question = cell.question(0)
     truth = truth_of(question.data)
     question.check()
-    namespace: dict[str, Any] = {}  # the caller's functions, which a worker could not look up
-    for estimator in cell.lineup.assembled(question).values():
-        namespace |= {} if isinstance(estimator, ModelError) else estimator.model.recipe.namespace
+    estimators = cell.lineup.assembled(question)
+    # The caller's functions, which a worker could not look up.
+    used = {name: {} if isinstance(e, ModelError) else e.model.recipe.namespace for name, e in estimators.items()}
     data = pd.util.hash_pandas_object(question.data).to_numpy().tobytes()
     settings = [sorted(part.items()) for part in (cell.condition, question.arguments, cell.fit_options, truth)]
     common = [VERSION, data, cell.seed, str(question.formulas()), question.exposure, question.group, settings]
-    cell, lineup = replace(cell, arguments={**cell.arguments, "extra_namespace": namespace}), cell.lineup
-    particular = {name: (lineup.models.get(name), lineup.priors_by_name.get(name)) for name in lineup.names}
+    cell = replace(cell, arguments={**cell.arguments, "extra_namespace": dict(ChainMap(*used.values()))})
     return [
-        replace(cell, estimator=name, fingerprint=_digest([common, name, own, lineup.shared_priors]))
-        for name, own in particular.items()
+        replace(cell, estimator=name, fingerprint=_fingerprint(common, name, cell.lineup, used[name])) for name in used
     ]
+
+
+def _fingerprint(common: list[Any], name: str, lineup: Lineup, namespace: Mapping[str, Any]) -> str:
+    own = (lineup.models.get(name), lineup.priors_by_name.get(name))
+    # Their text would not tell two versions of a function apart, nor two priors that differ after four decimals.
+    objects = [namespace, lineup.shared_priors, own[1], (own[0] or {}).get("priors")]
+    return _digest([common, name, own, lineup.shared_priors, *([digest(objects)] if any(objects) else [])])
 
 
 def _digest(value: Any) -> str:

@@ -6,22 +6,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pymc as pm
 import xarray as xr
 
-from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.arguments import require_keywords
+from latentmundlak.errors import ModelError
 from latentmundlak.model import Model
-from latentmundlak.sampling.settings import settings_of
+from latentmundlak.sampling.settings import SAMPLE_ARGUMENTS, settings_of
 from latentmundlak.studies.ladder import Estimator
 from latentmundlak.studies.quantities import FAILED, Row, empty_row, rows_of
 from latentmundlak.studies.question import Question
 
 _MODEL_ARGUMENTS = set(inspect.signature(Model.__init__).parameters) - {"self", "formula", "data", "priors"}
-_FIT_ARGUMENTS = {
-    *inspect.signature(Model.fit).parameters,
-    *inspect.signature(pm.sample).parameters,
-    *("target_accept", "max_treedepth"),
-} - {"self", "kwargs", "model", "file", "file_refit"}
+_FIT_ARGUMENTS = {*inspect.signature(Model.fit).parameters, *SAMPLE_ARGUMENTS} - {
+    "self",
+    "kwargs",
+    "file",
+    "file_refit",
+}
 
 
 @dataclass
@@ -38,12 +39,11 @@ class Result:
 
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments of `Model`, and those of `fit`. A fault in the latter would fail every fit, so it is raised."""
-    known = _MODEL_ARGUMENTS | _FIT_ARGUMENTS
-    if unknown := [name for name in options if name not in known]:
-        raise ModelError(f"{unknown[0]}= is not an argument that every model can take.{near_miss(unknown[0], known)}")
+    require_keywords("every model or fit", options, _MODEL_ARGUMENTS | _FIT_ARGUMENTS)
     fit = {name: value for name, value in options.items() if name not in _MODEL_ARGUMENTS}
     sizes = (fit.get("draws", 1000), fit.get("tune"), fit.get("chains"), fit.get("cores"))
-    settings = settings_of(fit.get("inference_method", "nutpie"), *sizes, 0, False, fit.get("nuts"), {})
+    further = {name: fit[name] for name in fit.keys() & {"target_accept", "max_treedepth"}}
+    settings = settings_of(fit.get("inference_method", "nutpie"), *sizes, 0, False, fit.get("nuts"), further)
     if settings.method == "vi":
         raise ModelError("A comparison needs draws, which inference_method='vi' does not return. Use the default.")
     return {name: value for name, value in options.items() if name in _MODEL_ARGUMENTS}, fit

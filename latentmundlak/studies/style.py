@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from latentmundlak.arguments import as_names
 from latentmundlak.errors import ModelError, listing, near_miss
 
 INK, MUTED, FAINT = "#222222", "#6b6b6b", "#f3f3f3"
@@ -24,8 +25,8 @@ def tidy(axes: Any, hidden: Iterable[str] = ("top", "right")) -> None:
 
 
 def chosen(wanted: Any, known: Iterable[str], what: str) -> list[str]:
-    names, known = [wanted] if isinstance(wanted, str) else list(wanted), list(dict.fromkeys(known))
-    for name in names or [None]:
+    names, known = list(as_names(what, wanted)), list(dict.fromkeys(known))
+    for name in names or [""]:
         if name not in known:
             raise ModelError(f"There is no {what} {name!r}.{near_miss(name, known)} Choose from {listing(known, 20)}.")
     return names

@@ -1,0 +1,70 @@
+"""Adds predictions and log likelihoods to a DataTree, as Bambi lays them out."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from arviz_stats import residual_r2
+
+from latentmundlak import adapter
+from latentmundlak.graph.pymc_model import OBS_DIM
+from latentmundlak.results.fit import Fit
+from latentmundlak.results.prediction import Prediction
+from latentmundlak.results.tree import interface_attrs
+
+type Groups = dict[str, xr.Dataset]
+
+
+def updated(idata: xr.DataTree, groups: Groups, inplace: bool) -> xr.DataTree | None:
+    result = idata if inplace else idata.copy(deep=False)
+    for name, group in groups.items():
+        result[name] = group
+    return None if inplace else result
+
+
+def with_parameters(posterior: xr.Dataset, parameters: xr.Dataset) -> xr.Dataset:
+    """The posterior with these values by row, in place of those of any earlier prediction."""
+    return posterior.drop_dims(OBS_DIM, errors="ignore").assign(parameters.data_vars)
+
+
+def predictions(prediction: Prediction, draws_response: bool, **for_family: Any) -> Groups:
+    """`for_family` goes to a family that draws the response in its own way."""
+    family = prediction.variable.coding.family
+    is_own = (
+        draws_response and prediction.variable.spec.is_outcome and adapter.overrides(family, "posterior_predictive")
+    )
+    parameters, responses = prediction.run(draws_response and not is_own)
+    posterior = with_parameters(prediction.fit.posterior, parameters)
+    if is_own:
+        responses = _as_group(family.posterior_predictive(posterior=posterior, **for_family), prediction.name)
+    return {"posterior": posterior} | ({} if responses is None else {"posterior_predictive": responses})
+
+
+def log_likelihoods(prediction: Prediction, **for_family: Any) -> Groups:
+    """`for_family` goes to a family that has its own log likelihood."""
+    family = prediction.variable.coding.family
+    posterior = with_parameters(prediction.fit.posterior, prediction.run(draws_response=False)[0])
+    if adapter.overrides(family, "log_likelihood"):
+        densities = _as_group(family.log_likelihood(posterior=posterior, **for_family), prediction.name)
+    else:
+        densities = prediction.log_likelihood()
+    return {"posterior": posterior, "log_likelihood": densities}
+
+
+def _as_group(values: xr.DataArray, name: str) -> xr.Dataset:
+    return values.to_dataset(name=name).assign_attrs(interface_attrs())
+
+
+def r2_score(fit: Fit, summary: bool) -> Any:
+    """As in Bambi, the fitted values stay in the fit's posterior if it had none."""
+    outcome, naming = fit.design.outcome, fit.table.naming
+    parent, observed = naming.of(outcome.parent), fit.idata["observed_data"].to_dataset()
+    parameters = Prediction(fit, None, 0).run(draws_response=False)[0]
+    if parent not in fit.posterior:
+        fit.idata["posterior"] = with_parameters(fit.posterior, parameters)
+    fitted = parameters[parent].sel({OBS_DIM: observed[OBS_DIM]})
+    if outcome.coding.shape == "trials":  # the parameter is a probability, and the outcome a count
+        measured = outcome.measurements(fit.design.sample)
+        fitted = fitted * xr.Variable(OBS_DIM, np.asarray(measured.values[measured.observed, 1]))
+    tree = xr.DataTree.from_dict({"posterior": fitted.to_dataset(name=parent), "observed_data": observed})
+    return residual_r2(tree, pred_mean=parent, obs_name=naming.of(outcome.name), summary=summary)

@@ -1,0 +1,86 @@
+"""Ties a fit to the model that made it, since another model's draws would give wrong numbers without any sign."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from latentmundlak.design.records import Design
+from latentmundlak.errors import ModelError, listing
+from latentmundlak.graph.parameters import ParameterTable
+
+ATTRIBUTE = "latentmundlak_model"
+_REMEDY = "Pass this model's own fit. To predict other rows, pass them as data= to the model that was fitted."
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What gives the draws their meaning. Priors, aliases and the order of the rows do not."""
+
+    parts: list[str]  # the outcome, links and parameters
+    columns: dict[str, list[float]]  # a few numbers that sum up each column
+
+    @classmethod
+    def of(cls, table: ParameterTable) -> "Provenance":
+        design = table.design
+        links = (
+            f"the {link.name} link of {variable.prefix}{name}"
+            for variable in design.variables.values()
+            for name, link in variable.coding.family.link.items()
+            if name in variable.predictors
+        )
+        return cls([f"the outcome {design.outcome.name}", *links, *table.slots], _summaries(design))
+
+    def stamp(self, idata: xr.DataTree) -> xr.DataTree:
+        idata["posterior"].attrs[ATTRIBUTE] = json.dumps(asdict(self))
+        return idata
+
+    def check(self, idata: Any) -> None:
+        """Draws without a stamp, such as Bambi's, pass."""
+        posterior = idata.children.get("posterior") if isinstance(idata, xr.DataTree) else None
+        if posterior is None or ATTRIBUTE not in posterior.attrs:
+            return
+        other = Provenance(**json.loads(posterior.attrs[ATTRIBUTE]))
+        if parts := sorted(set(self.parts) ^ set(other.parts)):
+            raise ModelError(f"idata was fitted by another model: only one of the two has {listing(parts)}. {_REMEDY}")
+        shared = self.columns.keys() & other.columns.keys()
+        if columns := sorted(name for name in shared if not _agree(self.columns[name], other.columns[name])):
+            raise ModelError(f"idata was fitted to other values of {listing(columns)} than this model has. {_REMEDY}")
+
+
+def _summaries(design: Design) -> dict[str, list[float]]:
+    """A plain formula has none: as in Bambi, its coefficients mean the same on any rows."""
+    return {} if design.is_plain else {name: _summary(design.sample.frame[name]) for name in design.columns()}
+
+
+def _summary(column: pd.Series) -> list[float]:
+    """The count, mean and sd of the values that are present. A label counts as the checksum of its text."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        values = column.dropna().to_numpy(dtype=float)
+    else:
+        codes, labels = pd.factorize(column)
+        values = np.array([zlib.crc32(ascii(str(label)).encode()) for label in labels], float)[codes[codes >= 0]]
+    return [len(values), values.mean(), values.std()] if len(values) else [0, 0, 0]
+
+
+def _agree(ours: list[float], theirs: list[float]) -> bool:
+    """Up to rounding to single precision."""
+    return ours[0] == theirs[0] and np.allclose(ours[1:], theirs[1:], rtol=1e-7, atol=1e-6 * ours[2])
+
+
+def in_model_order(table: ParameterTable, idata: Any) -> Any:
+    """Draws are read by position, so groups or levels that were sorted anew are put back."""
+    posterior = idata.children.get("posterior") if isinstance(idata, xr.DataTree) else None
+    moved = {}
+    for dim in set(table.dims()).intersection(() if posterior is None else posterior.indexes):
+        theirs, ours = posterior[dim].to_numpy(), np.asarray(table.coordinate(dim))  # type: ignore[index]
+        if not np.array_equal(theirs, ours) and len(theirs) == len(ours) and set(theirs) == set(ours):
+            moved[dim] = ours
+    if moved:
+        idata = idata.copy(deep=False)
+        idata["posterior"] = idata["posterior"].to_dataset().sel(moved)
+    return idata
