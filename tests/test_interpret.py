@@ -86,7 +86,7 @@ def test_signatures_are_bambis(name):
         ("predictions", {"conditional": ["X", "kind"], "prob": [0.5, 0.9]}),
         ("predictions", {"conditional": {"id": [0, 4]}, "use_hdi": False}),
         ("comparisons", {"contrast": "kind", "conditional": "X", "comparison": "ratio"}),
-        ("comparisons", {"contrast": {"X": [0, 1, 2]}, "average_by": "kind"}),
+        ("comparisons", {"contrast": {"X": [0, 1, 2]}}),
         ("slopes", {"wrt": "X", "conditional": "kind", "slope": "eyex"}),
     ],
 )
@@ -276,3 +276,37 @@ def test_bambis_warnings_point_at_the_caller():
     with pytest.warns(FutureWarning) as caught:
         interpret.plot_predictions(*invented(f"Y ~ {LATENT}"), {LATENT: [0.0, 1.0]}, sample_new_groups=True)
     assert [warning.filename for warning in caught if issubclass(warning.category, FutureWarning)] == [__file__] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "of_rows"),
+    [
+        ("predictions", {"transforms": {"Y": np.square}}, lambda mu, data: mu(data) ** 2),
+        ("comparisons", {"contrast": {"X": [0, 1]}}, lambda mu, data: mu(data.assign(X=1)) - mu(data.assign(X=0))),
+        ("slopes", {"wrt": "X"}, lambda mu, data: mu(data.assign(X=1)) - mu(data.assign(X=0))),
+    ],
+)
+@pytest.mark.parametrize("by", ["kind", "all"])
+def test_the_interval_of_an_average_comes_from_the_averaged_draws(name, arguments, of_rows, by):
+    model, idata = invented("Y ~ X*Z + kind + (X|id)")
+    rows = of_rows(lambda data: model.predict(idata, data=data, inplace=False).posterior["mu"].to_numpy(), families())
+    labels = families().assign(all="all")[by]
+    averages = [rows[..., labels == label].mean(axis=-1) for label in sorted(set(labels))]
+    found = getattr(interpret, name)(model, idata, average_by=by, use_hdi=False, prob=0.5, **arguments).summary
+    expected = [[draws.mean(), *np.quantile(draws, [0.25, 0.75])] for draws in averages]
+    np.testing.assert_allclose(found[["estimate", "lower_25.0%", "upper_75.0%"]], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e12])
+def test_a_slope_does_not_depend_on_the_units(unit):
+    model, idata = invented("B ~ X", families().assign(X=lambda frame: frame["X"] * unit), family="bernoulli")
+    idata.posterior["X"].values[...] /= unit
+    p = expit(idata.posterior["Intercept"] + idata.posterior["X"] * model.data["X"].mean())
+    expected = float((p * (1 - p) * idata.posterior["X"]).mean())
+    np.testing.assert_allclose(slope(model, idata, "X"), expected, rtol=1e-3)
+
+
+def test_fractions_of_a_column_of_whole_numbers_are_not_cut_off():
+    model, idata = invented("Y ~ k")
+    found = interpret.comparisons(model, idata, {"k": [1, 2.5]}).summary["estimate"]
+    np.testing.assert_allclose(found, 1.5 * mean(idata, "k"))

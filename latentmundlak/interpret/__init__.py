@@ -13,11 +13,26 @@ import bambi.interpret
 from bambi.interpret import Result
 
 from latentmundlak.interpret import literal
-from latentmundlak.interpret.grids import binary_levels
+from latentmundlak.interpret.averages import averaging_arguments
+from latentmundlak.interpret.grids import binary_levels, step_for
 from latentmundlak.interpret.proxy import PlotProxy, Proxy
 from latentmundlak.model import Model
 
 __all__ = ["Result", "comparisons", "plot_comparisons", "plot_predictions", "plot_slopes", "predictions", "slopes"]
+
+
+def _for_bambi(model: Model, given: dict[str, Any], is_plot: bool) -> dict[str, Any]:
+    """The arguments that Bambi gets in place of the user's."""
+    given = dict(given)
+    if isinstance(contrast := given.get("contrast"), str) and (levels := binary_levels(model.design, contrast)):
+        given["contrast"] = {contrast: levels}
+    focal, proxy = given.get("contrast", given.get("wrt")), PlotProxy if is_plot else Proxy
+    given["model"] = proxy(model, given["idata"], focal, given["conditional"], given["target"])
+    if given["average_by"] is not None:
+        given |= averaging_arguments(given["model"], given)
+    if is_plot:
+        given |= {key: literal.with_escaped_values(given[key]) for key in given.keys() & {"conditional", "contrast"}}
+    return given
 
 
 def _through_proxy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,18 +42,14 @@ def _through_proxy(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
+        lacks_step = "eps" in signature.parameters and "eps" not in bound.arguments
         bound.apply_defaults()
         given = bound.arguments
         if not isinstance(model := given["model"], Model):
             return function(*args, **kwargs)
-        if isinstance(contrast := given.get("contrast"), str) and (levels := binary_levels(model.design, contrast)):
-            given["contrast"] = {contrast: levels}
-        focal, proxy = given.get("contrast", given.get("wrt")), PlotProxy if is_plot else Proxy
-        given["model"] = proxy(model, given["idata"], focal, given["conditional"], given["target"])
-        if is_plot:
-            given |= {
-                key: literal.with_escaped_values(given[key]) for key in given.keys() & {"conditional", "contrast"}
-            }
+        given = _for_bambi(model, given, is_plot)
+        if lacks_step:
+            given["eps"] = step_for(given["model"].data, given["model"].focal, given["eps"])
         with warnings.catch_warnings(record=True, action="always", category=FutureWarning) as caught:
             warnings.filterwarnings("ignore", "DataTree.ds is deprecated")  # Bambi's use of xarray
             result = function(**given)

@@ -1,8 +1,10 @@
 """The columns that a grid of predictions needs, and the values at which Bambi is to hold them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from formulae.terms.call_resolver import LazyVariable
 
@@ -34,6 +36,8 @@ def grid_source(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> pd.
             frame[name] = column.astype("category")
         elif name in labels and name in varied and varied[name] is None and column.dtype.kind == "f":
             frame[name] = column if name in _values(design) else column.astype("category")
+        elif column.dtype.kind in "iu" and _has_fractions(varied.get(name)):  # Bambi would cut them off
+            frame[name] = column.astype(float)
     if is_grid:
         counts = [name for name in _whole_numbers(design) if name in frame and name not in varied]
         held = {name: frame[name].mode().iloc[0] for name in counts}
@@ -41,6 +45,17 @@ def grid_source(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> pd.
         for name, value in held.items():
             frame[name] = pd.Series(value, frame.index, frame[name].dtype)
     return frame
+
+
+def _has_fractions(values: Any) -> bool:
+    array = np.asarray(values)
+    return array.dtype.kind == "f" and bool((array % 1).any())
+
+
+def step_for(data: pd.DataFrame, focal: list[Any], default: float) -> float:
+    """The step of a slope's finite difference: Bambi's, times the power of 1,000 that is nearest the column's sd."""
+    sds = data.filter(items=focal).std(numeric_only=True)
+    return float(default * 1000.0 ** round(math.log(sds.iloc[0], 1000))) if (sds > 0).any() else default
 
 
 def binary_levels(design: Design, name: str) -> list[float] | None:

@@ -17,6 +17,7 @@ from latentmundlak.interpret import literal
 from latentmundlak.interpret.grids import check_varied, grid_columns, grid_source
 from latentmundlak.interpret.interventions import LatentTerm, latent_terms
 from latentmundlak.model import Model
+from latentmundlak.predicting import with_parameters
 
 # Bambi's functions take no seed. A fixed one makes a table and its plot agree.
 _SEED = 1978
@@ -30,6 +31,7 @@ class Proxy:
         self.response_term, self.parameters = model.response_term, model.parameters
         self.family = SimpleNamespace(likelihood=SimpleNamespace(parent=naming.of(outcome.parent)))
         varied = _values_by_name(focal) | _values_by_name(conditional)
+        self.grid = pd.DataFrame()  # the rows that Bambi asks for
         self.focal = list(_values_by_name(focal))
         self.terms = _terms_among(model.design, varied)
         is_grid = bool(_values_by_name(conditional))
@@ -46,7 +48,7 @@ class Proxy:
         self, idata: xr.DataTree, data: pd.DataFrame, kind: str, inplace: bool, sample_new_groups: bool | None
     ) -> xr.DataTree:
         """Rows that differ only in the focal variable get the same random numbers, except for the outcome's noise."""
-        known = self.model.data.dtypes
+        self.grid, known = data, self.model.data.dtypes
         data = data.astype({name: known[name] for name in data if name in known and known[name].kind in "bmM"})
         keys = [*self.terms, *(self.focal if _has_row_state(self.model.design) and kind != "response" else ())]
         run = functools.partial(self.model.predict, kind=kind, inplace=False, sample_new_groups=sample_new_groups)
@@ -130,8 +132,7 @@ def _joined(idata: xr.DataTree, trees: list[Any], blocks: list[np.ndarray], kind
         ]
         return xr.concat(parts, OBS_DIM).isel({OBS_DIM: order}).assign_coords({OBS_DIM: np.arange(len(order))})
 
-    posterior = idata["posterior"].to_dataset().drop_dims(OBS_DIM, errors="ignore")
-    result["posterior"] = posterior.assign(gathered("posterior").data_vars)
+    result["posterior"] = with_parameters(idata["posterior"].to_dataset(), gathered("posterior"))
     if kind == "response":
         result["posterior_predictive"] = gathered("posterior_predictive")
     return result
