@@ -25,8 +25,8 @@ def with_aliases(table: ParameterTable, aliases: Any) -> Naming:
         # With several formulas, Bambi takes a bare 'sigma' for the family's parameter alone.
         reaches_terms = is_nested or len(design.outcome.predictors) == 1
         for name, alias in value.items() if is_nested else [(outer, value)]:
-            if not isinstance(alias, str):
-                raise ModelError(f"The alias of {name!r} must be a string, not {alias!r}.")
+            if not isinstance(name, str) or not isinstance(alias, str):
+                raise ModelError(f"A name and its alias must be strings, unlike {name!r} and {alias!r}.")
             full = name if is_nested and name == outer else prefix + name
             groups = [s for s in table.slots.values() if s.effect and s.linear and s.linear.prefix == prefix]
             is_hyperprior = reaches_terms and any(name in slot.prior.args for slot in groups)

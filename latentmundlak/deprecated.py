@@ -25,9 +25,9 @@ def check_sample_new_groups(value: bool | None) -> None:
 
 def inference_method(method: str, options: dict[str, Any]) -> str:
     """Takes its other names out of `options`. In a variational fit, `method` names the approximation."""
-    if options.get("method") is not None and method != "vi":
+    if method != "vi" and (old := options.pop("method", None)) is not None:
         _warn("the method argument has been deprecated, please use inference_method")
-        method = options.pop("method")
+        method = old
     return options.pop("nuts_sampler", None) or method
 
 

@@ -184,6 +184,9 @@ class Model(adapter.BambiModel):
         """Build the general PyMC model, `backend.model`, with every latent value in it."""
         _ = self._new_backend().model
 
+    def _current_backend(self) -> Backend:
+        return self.backend if self.built and self.backend else self._new_backend()
+
     def _new_backend(self) -> Backend:
         """Bambi scripts may assign to the model's attributes, or to a term's prior, before they build it."""
         if self._views and (assigned := views.assigned_priors(self.table, self._views[0])):
@@ -229,12 +232,11 @@ class Model(adapter.BambiModel):
         require_flags(collapse=False if collapse is None else collapse)
         require_choice("file_refit", file_refit, storage.POLICIES)
         method, nuts = deprecated.inference_method(inference_method, kwargs), deprecated.nuts_settings(nuts, kwargs)
-        extras = fitting.Extras.taken_from(
-            kwargs, deprecated.includes_parameters(include_response_params, include_mean)
-        )
+        adds_parameters = deprecated.includes_parameters(include_response_params, include_mean)
+        extras = fitting.Extras.taken_from(kwargs, adds_parameters)
         kwargs |= {"init": init, "n_init": n_init} if method == "pymc" else {}
         settings = settings_of(method, draws, tune, chains, cores, random_seed, not discard_tuned_samples, nuts, kwargs)
-        backend = self.backend if self.built and self.backend else self._new_backend()
+        backend = self._current_backend()
         coding = self.design.outcome.coding
         if coding.shape == "binary" and (self.design.is_plain or coding.numeric_levels is None):
             _log.info("Modeling the probability that %s==%s", self.design.outcome.name, coding.success)
@@ -243,9 +245,8 @@ class Model(adapter.BambiModel):
         if settings.method == "vi":
             backend.vi_approx, backend.fit = with_pymc.variational(backend.model, settings), True
             return backend.vi_approx
-        idata = self._sampled(
-            backend, storage.Request(settings, collapse, omit_offsets, random_seed is not None), file, file_refit
-        )
+        request = storage.Request(settings, collapse, omit_offsets, is_seeded=random_seed is not None)
+        idata = self._sampled(backend, request, file, file_refit)
         if settings.checks_convergence and settings.method != "laplace":
             summary.warn_unless_converged(self.read(idata))
         extras.apply(self, idata)
@@ -256,11 +257,10 @@ class Model(adapter.BambiModel):
             idata = fitting.sampled(self.table, backend, request.settings, request.collapse, request.omit_offsets)
             return self._provenance.stamp(idata)
 
-        idata = (
-            sample()
-            if file is None
-            else storage.cached_fit(file, file_refit, self.recipe, self.design, request, sample)
-        )
+        if file is None:
+            idata = sample()
+        else:
+            idata = storage.cached_fit(file, file_refit, self.recipe, self.design, request, sample)
         backend.fit = True
         return self._provenance.stamp(idata)  # with file_refit="never", the user takes another fit for this model's
 
@@ -288,7 +288,7 @@ class Model(adapter.BambiModel):
     def compute_log_prior(self, idata: xr.DataTree, inplace: bool = True) -> xr.DataTree | None:
         """Add each parameter's log prior density at each draw."""
         require_flags(inplace=inplace)
-        backend = self.backend if self.built and self.backend else self._new_backend()
+        backend = self._current_backend()
         return predicting.updated(idata, {"log_prior": prior_draws.log_prior(backend.model, self.read(idata))}, inplace)
 
     def r2_score(self, idata: xr.DataTree, summary: bool = True) -> Any:

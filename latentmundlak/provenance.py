@@ -12,6 +12,7 @@ import xarray as xr
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.graph.parameters import ParameterTable
+from latentmundlak.predicting import updated
 
 ATTRIBUTE = "latentmundlak_model"
 _REMEDY = "Pass this model's own fit. To predict other rows, pass them as data= to the model that was fitted."
@@ -41,8 +42,8 @@ class Provenance:
 
     def check(self, idata: Any) -> None:
         """Draws without a stamp, such as Bambi's, pass."""
-        posterior = idata.children.get("posterior") if isinstance(idata, xr.DataTree) else None
-        if posterior is None or ATTRIBUTE not in posterior.attrs:
+        posterior = _posterior_of(idata)
+        if ATTRIBUTE not in posterior.attrs:
             return
         other = Provenance(**json.loads(posterior.attrs[ATTRIBUTE]))
         if parts := sorted(set(self.parts) ^ set(other.parts)):
@@ -59,12 +60,11 @@ def _summaries(design: Design) -> dict[str, list[float]]:
 
 def _summary(column: pd.Series) -> list[float]:
     """The count, mean and sd of the values that are present. A label counts as the checksum of its text."""
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
-        values = column.dropna().to_numpy(dtype=float)
-    else:
-        codes, labels = pd.factorize(column)
-        values = np.array([zlib.crc32(ascii(str(label)).encode()) for label in labels], float)[codes[codes >= 0]]
-    return [len(values), values.mean(), values.std()] if len(values) else [0, 0, 0]
+    values = np.asarray(present := column.dropna())
+    if values.dtype.kind not in "biuf":
+        codes, labels = pd.factorize(present)
+        values = np.array([zlib.crc32(ascii(str(label)).encode()) for label in labels.tolist()])[codes]
+    return [len(values), values.mean(dtype=float), values.std(dtype=float)] if len(values) else [0, 0, 0]
 
 
 def _agree(ours: list[float], theirs: list[float]) -> bool:
@@ -74,13 +74,17 @@ def _agree(ours: list[float], theirs: list[float]) -> bool:
 
 def in_model_order(table: ParameterTable, idata: Any) -> Any:
     """Draws are read by position, so groups or levels that were sorted anew are put back."""
-    posterior = idata.children.get("posterior") if isinstance(idata, xr.DataTree) else None
-    moved = {}
-    for dim in set(table.dims()).intersection(() if posterior is None else posterior.indexes):
-        theirs, ours = posterior[dim].to_numpy(), np.asarray(table.coordinate(dim))  # type: ignore[index]
+    posterior, moved = _posterior_of(idata), {}
+    if scalars := [dim for dim in ("chain", "draw") if dim in posterior.coords and dim not in posterior.dims]:
+        raise ModelError(f"idata has lost its {scalars[0]} dimension. Select with a list, as in {scalars[0]}=[0].")
+    for dim in set(table.dims()).intersection(posterior.indexes):
+        theirs, ours = posterior[dim].to_numpy(), np.asarray(table.coordinate(dim))
         if not np.array_equal(theirs, ours) and len(theirs) == len(ours) and set(theirs) == set(ours):
             moved[dim] = ours
-    if moved:
-        idata = idata.copy(deep=False)
-        idata["posterior"] = idata["posterior"].to_dataset().sel(moved)
-    return idata
+    return updated(idata, {"posterior": posterior.sel(moved)}, inplace=False) if moved else idata
+
+
+def _posterior_of(idata: Any) -> xr.Dataset:
+    """Empty if there is none: the reader of the draws then says so."""
+    has_one = isinstance(idata, xr.DataTree) and "posterior" in idata.children
+    return idata["posterior"].to_dataset() if has_one else xr.Dataset()

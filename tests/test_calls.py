@@ -41,7 +41,7 @@ def test_arguments_of_a_model(name, value):
     [
         *(("draws", value) for value in (None, True, 1e3)),
         *((name, "no") for name in ("collapse", "omit_offsets", "include_response_params", "file_refit", "quiet")),
-        *((name, 3) for name in ("nuts", "idata_kwargs", "var_names", "target_accept", "file")),
+        *((name, 3) for name in ("nuts", "idata_kwargs", "var_names", "target_accept", "file", "initvals")),
         *((name, 1) for name in ("iter", "seed", "drwas", "model")),
         ("warmup", None),
         ("max_treedepth", "deep"),
@@ -90,6 +90,24 @@ def test_arguments_of_functions(call, name, value):
         call(**{name: value})
 
 
+def test_a_setting_given_twice_must_agree(fitted):
+    with pytest.raises(lm.ModelError, match="different values of target_accept"):
+        fitted[0].fit(target_accept=0.8, nuts={"target_accept": 0.9})
+
+
+def test_one_chain_is_selected_by_a_list(fitted):
+    model, idata = fitted
+    assert model.effects(idata.sel(chain=[1])).loc["within", "mean"] == pytest.approx(VALUES["x"])
+    with pytest.raises(lm.ModelError, match=r"chain=\[0\]"):
+        model.effects(idata.sel(chain=1))
+
+
+def test_fits_of_different_rows_are_compared_with_a_note(fitted):
+    fewer = lm.Model(f"y ~ {FORMULA}", DATA[:15])
+    table = lm.compare({"all": fitted, "fewer": (fewer, posterior_at(fewer, VALUES, 20))}).table()
+    assert table.query("quantity == 'within'")["note"].to_list() == ["y in 22 rows", "y in 15 rows"]
+
+
 def test_one_name_is_not_read_letter_by_letter(fitted):
     assert list(fitted[0].fit(var_names="sigma")["posterior"].data_vars) == ["sigma"]
 
@@ -116,7 +134,9 @@ def test_another_models_draws_are_refused(fitted, difference, tmp_path):
 
 def test_the_same_model_made_again_reads_the_draws(fitted):
     model, idata = fitted
-    again = lm.Model(f"y ~ {FORMULA}", DATA[::-1].astype({"x": "float32"}), priors={"z": "normal(0, 1)"})
+    again = lm.Model(
+        f"y ~ {FORMULA}", DATA[::-1].astype({"x": "float32", "g": "category"}), priors={"z": "normal(0, 1)"}
+    )
     pd.testing.assert_frame_equal(again.effects(idata), model.effects(idata))
 
 

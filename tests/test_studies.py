@@ -84,6 +84,12 @@ def test_bad_input_is_refused_before_any_fit(change, monkeypatch):
         )
 
 
+@pytest.mark.filterwarnings("ignore::latentmundlak.ConvergenceWarning")
+def test_a_fit_without_warm_up_returns_draws(comparison):
+    idata = comparison.fits["latent"][0].fit(5, tune=0, chains=1, random_seed=1, progressbar=False)
+    assert idata["posterior"].sizes["draw"] == 5
+
+
 def test_standard_errors_of_pairs_ties_and_singletons():
     errors = standard_errors(np.array([0.0, 2, 5, 5, 9]), Grouping.of("g", [pd.Series([1, 1, 2, 2, 3])]))
     assert errors == pytest.approx([1, 0, 1])

@@ -1,13 +1,21 @@
 """The arguments of `fit()` that decide the draws."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
-from latentmundlak.arguments import as_dict, require_count, require_flags, require_keywords, require_probability
+from latentmundlak.arguments import (
+    as_dict,
+    require,
+    require_count,
+    require_flags,
+    require_keywords,
+    require_probability,
+)
 from latentmundlak.errors import ModelError, near_miss
 
 METHODS = ("blackjax", "laplace", "numpyro", "nutpie", "pymc", "vi")
@@ -33,7 +41,7 @@ SAMPLE_ARGUMENTS = frozenset({*inspect.signature(pm.sample).parameters, "target_
     "kwargs",
     "model",
 }
-_STEP_ARGUMENTS = _PYMC_NUTS | {step.name for step in pm.step_methods.STEP_METHODS} | {"is_cov", "start"}
+_STEP_ARGUMENTS = {step.name for step in pm.step_methods.STEP_METHODS} | {"start"}
 
 
 @dataclass(frozen=True)
@@ -63,11 +71,7 @@ def settings_of(
         )
     _check_sizes(draws, tune, chains, cores)
     _check_options(method, options)
-    nuts |= {key: options.pop(key) for key in ("target_accept", "max_treedepth") if key in options}
-    if "target_accept" in nuts:
-        require_probability("target_accept", nuts["target_accept"])
-    if "max_treedepth" in nuts:
-        require_count("max_treedepth", nuts["max_treedepth"], 1)
+    nuts = _with_nuts_options(nuts, options)
     if not options.pop("return_inferencedata", True):
         raise ModelError("fit() always returns a DataTree; leave out return_inferencedata=False.")
     progressbar = not options.pop("quiet", False) and bool(options.pop("progressbar", True))
@@ -79,6 +83,7 @@ def settings_of(
     if method == "nutpie":
         nuts = {_NUTPIE_NAMES.get(key, key): value for key, value in nuts.items()}
         options = {key: value for key, value in options.items() if key not in _WITHOUT_EFFECT}
+        tune = 1 if tune == 0 else tune  # nutpie panics without warm-up
     tune = 1000 if tune is None and (keeps_warmup or method != "nutpie") else tune
     return Settings(
         method, int(draws), tune if tune is None else int(tune), int(chains or 4), cores, seed_of(random_seed),
@@ -93,11 +98,28 @@ def _check_sizes(draws: Any, tune: Any, chains: Any, cores: Any) -> None:
             require_count(name, value, least)
 
 
+def _with_nuts_options(nuts: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the settings that may also stand outside `nuts` out of `options`."""
+    for key in (key for key in ("target_accept", "max_treedepth") if key in options):
+        value = options.pop(key)
+        if nuts.setdefault(key, value) != value:
+            raise ModelError(f"{key}= and nuts= give different values of {key}. Keep one.")
+    if "target_accept" in nuts:
+        require_probability("target_accept", nuts["target_accept"])
+    if "max_treedepth" in nuts:
+        require_count("max_treedepth", nuts["max_treedepth"], 1)
+    return nuts
+
+
 def _check_options(method: str, options: dict[str, Any]) -> None:
     """`pm.fit` hands its arguments on through several calls, and refuses the unknown ones itself."""
     if method != "vi":
-        known = SAMPLE_ARGUMENTS | (_STEP_ARGUMENTS if method == "pymc" or "step" in options else set())
+        known = SAMPLE_ARGUMENTS | _STEP_ARGUMENTS | ({*_PYMC_NUTS, "is_cov"} if method == "pymc" else set())
         require_keywords("fit()", options, known | {"file", "file_refit", "collapse", "inference_method"})
+    initvals = options.get("initvals")
+    require(
+        isinstance(initvals, Mapping | list | tuple | None), "initvals", "a dict, or a list of one per chain", initvals
+    )
     require_flags(**{name: options[name] for name in options.keys() & {"quiet", "compute_convergence_checks"}})
 
 

@@ -151,7 +151,14 @@ def _estimators(fits: Any) -> dict[str, Estimator]:
         raise ModelError(
             f"The fit of {listing(wrong)} must be a pair (model, idata). To rank by LOO, use arviz.compare."
         )
-    return {name: Estimator(fit[0], as_dict("means", fit[2] if len(fit) == 3 else None)) for name, fit in fits.items()}
+    samples = {
+        name: f"{fit[0].design.outcome.name} in {fit[0].design.sample.size:,} rows" for name, fit in fits.items()
+    }
+    notes = samples if len(set(samples.values())) > 1 else dict.fromkeys(fits, "")
+    return {
+        name: Estimator(fit[0], as_dict("means", fit[2] if len(fit) == 3 else None), note=notes[name])
+        for name, fit in fits.items()
+    }
 
 
 def _exposures_and_groups(estimators: list[Estimator]) -> tuple[list[str], list[tuple[str, ...]]]:

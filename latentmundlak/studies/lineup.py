@@ -93,7 +93,7 @@ class Lineup:
         shared = self.shared_priors
         keys = [setting.address() for setting in shared] if isinstance(shared, list) else list(shared)
         if known and (unused := [key for key in keys if key not in taken]):
-            hint = near_miss(unused[0], [*known, *self.names])
+            hint = near_miss(unused[0], {*known, *self.names} - {unused[0]})
             raise ModelError(f"The prior for {unused[0]} matches no parameter of any estimator.{hint}")
         return found
 

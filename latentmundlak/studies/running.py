@@ -8,7 +8,7 @@ from typing import Any
 
 import xarray as xr
 
-from latentmundlak.arguments import require_keywords
+from latentmundlak.arguments import require_flags, require_keywords
 from latentmundlak.errors import ModelError
 from latentmundlak.model import Model
 from latentmundlak.sampling.settings import SAMPLE_ARGUMENTS, settings_of
@@ -16,6 +16,7 @@ from latentmundlak.studies.ladder import Estimator
 from latentmundlak.studies.quantities import FAILED, Row, empty_row, rows_of
 from latentmundlak.studies.question import Question
 
+_FLAGS = {"collapse", "discard_tuned_samples", "include_response_params", "omit_offsets"}
 _MODEL_ARGUMENTS = set(inspect.signature(Model.__init__).parameters) - {"self", "formula", "data", "priors"}
 _FIT_ARGUMENTS = {*inspect.signature(Model.fit).parameters, *SAMPLE_ARGUMENTS} - {
     "self",
@@ -41,6 +42,7 @@ def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
     """The arguments of `Model`, and those of `fit`. A fault in the latter would fail every fit, so it is raised."""
     require_keywords("every model or fit", options, _MODEL_ARGUMENTS | _FIT_ARGUMENTS)
     fit = {name: value for name, value in options.items() if name not in _MODEL_ARGUMENTS}
+    require_flags(**{name: fit[name] for name in fit.keys() & _FLAGS if fit[name] is not None})
     sizes = (fit.get("draws", 1000), fit.get("tune"), fit.get("chains"), fit.get("cores"))
     further = {name: fit[name] for name in fit.keys() & {"target_accept", "max_treedepth"}}
     settings = settings_of(fit.get("inference_method", "nutpie"), *sizes, 0, False, fit.get("nuts"), further)
