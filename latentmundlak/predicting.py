@@ -43,11 +43,12 @@ def predictions(prediction: Prediction, draws_response: bool, **for_family: Any)
 def log_likelihoods(prediction: Prediction, **for_family: Any) -> Groups:
     """`for_family` goes to a family that has its own log likelihood."""
     family = prediction.variable.coding.family
-    posterior = with_parameters(prediction.fit.posterior, prediction.run(draws_response=False)[0])
     if adapter.overrides(family, "log_likelihood"):
+        posterior = with_parameters(prediction.fit.posterior, prediction.run(draws_response=False)[0])
         densities = _as_group(family.log_likelihood(posterior=posterior, **for_family), prediction.name)
     else:
-        densities = prediction.log_likelihood()
+        parameters, densities = prediction.parameters_and_log_likelihood()
+        posterior = with_parameters(prediction.fit.posterior, parameters)
     return {"posterior": posterior, "log_likelihood": densities}
 
 

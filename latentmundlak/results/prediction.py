@@ -69,9 +69,7 @@ class Prediction:
     def run(self, draws_response: bool) -> tuple[xr.Dataset, xr.Dataset | None]:
         """The family's parameters that have formulas and, if asked for, draws of the response."""
         builder, variable, rows = self._builder(reads_response=False), self.variable, self._rows()
-        names = [name for name in variable.family_parameters if name in variable.predictors]
-        parameters = {name: builder.family_parameter(variable, name) for name in names}
-        roots = [node for value in parameters.values() for node in (value if isinstance(value, list) else [value])]
+        parameters, roots = self._parameters(builder)
         if draws_response:
             likelihood = builder.likelihood_parameters(variable)
             distribution, arguments = Distribution.of(variable.coding, likelihood, self._context(builder))
@@ -85,6 +83,13 @@ class Prediction:
             return posterior, None
         drawn = self._drawn(distribution, arguments, dict(zip(roots, values, strict=True)), rows)
         return posterior, dataset(self.fit.table, {self.name: self._by_row(drawn)}, coords)
+
+    def _parameters(self, builder: Builder) -> tuple[Parameters, list[Node]]:
+        """The family's parameters that have formulas, and all their nodes in order."""
+        variable = self.variable
+        names = [name for name in variable.family_parameters if name in variable.predictors]
+        parameters = {name: builder.family_parameter(variable, name) for name in names}
+        return parameters, [n for value in parameters.values() for n in (value if isinstance(value, list) else [value])]
 
     def _by_row(self, values: np.ndarray, is_reduced: bool = False) -> xr.Variable:
         """Labels an array of rows, then any levels of the response, then draws."""
@@ -150,17 +155,29 @@ class Prediction:
 
     def log_likelihood(self) -> xr.Dataset:
         """The density of the response in the rows where it was observed, given the latent values and group effects."""
+        builder, density, rows = self._density()
+        return self._densities(self._evaluated(builder, [density], rows)[0], rows)
+
+    def parameters_and_log_likelihood(self) -> tuple[xr.Dataset, xr.Dataset]:
+        """In one pass, unless the two are for other rows or may read other responses."""
+        builder, density, rows = self._density()
+        if self.sample.is_new or len(rows) < len(self._rows()):
+            return self.run(draws_response=False)[0], self.log_likelihood()
+        parameters, roots = self._parameters(builder)
+        values, coords = self._evaluated(builder, [*roots, density], rows), {**self.fit.coords, OBS_DIM: rows}
+        posterior = dataset(self.fit.table, self._parameter_variables(parameters, values), coords)
+        return posterior, self._densities(values[-1], rows)
+
+    def _density(self) -> tuple[Builder, Node, np.ndarray]:
         variable: Variable = self.variable
+        if variable.spec.unit is not None:
+            raise ModelError(f"{variable.name} has one value per group, so it has no likelihood by row.")
         builder = self._builder(reads_response=True)
-        rows = np.flatnonzero(variable.measurements(self.sample).observed)
         density = observation_of(builder, variable).density
         # The response that is being scored must not inform the latent values of new groups.
         builder.knowledge = replace(builder.knowledge, unread=frozenset({variable.name}))
-        if variable.spec.unit is not None:
-            raise ModelError(f"{variable.name} has one value per group, so it has no likelihood by row.")
-        values = self._evaluated(builder, [density], rows)[0]
-        return dataset(
-            self.fit.table,
-            {self.name: labelled((OBS_DIM,), values, self.fit.chains)},
-            {**self.fit.coords, OBS_DIM: rows},
-        )
+        return builder, density, np.flatnonzero(variable.measurements(self.sample).observed)
+
+    def _densities(self, values: np.ndarray, rows: np.ndarray) -> xr.Dataset:
+        variables = {self.name: labelled((OBS_DIM,), values, self.fit.chains)}
+        return dataset(self.fit.table, variables, {**self.fit.coords, OBS_DIM: rows})
