@@ -30,6 +30,9 @@ class Translator:
     def unknown(self, node: Node) -> Tensor:
         raise NotImplementedError
 
+    def softplus(self, value: Tensor) -> Tensor:
+        return pt.softplus(value)
+
     def __call__(self, root: Node) -> Tensor:
         for node in walk([root], lambda node: node not in self.tensors):
             if node not in self.tensors:
@@ -76,9 +79,7 @@ class Translator:
             case "link":
                 return node.payload.linkinv_backend(*args)
             case "softplus":
-                # Twice as fast as pt.softplus: no branch, no log1p, and the gradient reuses the exponential.
-                # It overflows only past 709, where a probability is 1e-308.
-                return pt.log(1 + pt.exp(args[0]))
+                return self.softplus(*args)
             case "lt":
                 return pt.lt(*args).astype("float64")
         return getattr(pt, node.op)(*args)

@@ -53,7 +53,15 @@ def code_of(
 def _toolchain() -> tuple[str, ...]:
     """The sources and libraries that generate code, so that a stale entry is never found."""
     package = Path(__file__).parents[1]
-    names = ["adapter", "graph/families", "graph/symbolic", "sampling/compiler", "sampling/kernels", "sampling/program"]
+    names = [
+        "adapter",
+        "graph/families",
+        "graph/symbolic",
+        "sampling/compiler",
+        "sampling/kernels",
+        "sampling/logistic",
+        "sampling/program",
+    ]
     sources = hashlib.sha256(b"".join((package / f"{name}.py").read_bytes() for name in names)).hexdigest()
     return (sources, *(module.__version__ for module in (bambi, numba, np, pymc, pytensor, scipy)))
 

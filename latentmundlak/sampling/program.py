@@ -14,6 +14,7 @@ from pytensor.graph import clone_replace
 
 from latentmundlak.graph.expression import Node, Unit, leaves, walk
 from latentmundlak.graph.symbolic import Tensor, Translator
+from latentmundlak.sampling.logistic import VectorSoftplus
 from latentmundlak.sampling.priors import PriorVector
 
 # The builder's expressions already keep each operation on its coarsest unit and share what they can.
@@ -157,5 +158,8 @@ class _ProgramTranslator(Translator):
 
     def unknown(self, node: Node) -> Tensor:
         return self.reads[_key(node)]
+
+    def softplus(self, value: Tensor) -> Tensor:
+        return VectorSoftplus()(value) if value.ndim else super().softplus(value)
 
     parameters = product = unknown
