@@ -1,4 +1,4 @@
-"""Turns data as people hold it into plain pandas columns, or says what is ambiguous about it."""
+"""Turns data as people hold it into plain pandas columns."""
 
 import numbers
 from collections.abc import Iterable
@@ -11,12 +11,7 @@ import pandas as pd
 import pyarrow
 from pandas.api import types
 
-from latentmundlak.errors import ModelError, listing, near_miss, warn
-
-_MISSING_WORDS = frozenset({"", ".", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "<na>"})
-# These spell a gap wherever they stand. "NA" and "none" may be labels, unless the other labels are numbers.
-_GAP_LABELS = frozenset({"", ".", "nan", "NaN", "<NA>", "N/A", "n/a", "#N/A", "NULL", "NaT"})
-MAX_NUMBER_LABELS = 12  # up to this many numbers held as text, such as doses, are plainly meant as labels
+from latentmundlak.errors import ModelError, listing, near_miss
 
 
 def as_pandas(data: Any) -> pd.DataFrame:
@@ -124,99 +119,6 @@ def relabelled(column: pd.Series, known: pd.Index) -> pd.Series:
         found = np.array([spellings.get(label_text(label), -1) for label in levels.categories.tolist()], dtype=int)
     labels = [known[index] if index >= 0 else old for old, index in zip(levels.categories, found, strict=True)]
     return pd.Series(np.array([*labels, np.nan], dtype=object)[levels.codes], column.index).infer_objects()
-
-
-def _text_labels(column: pd.Series) -> pd.Index | None:
-    is_text = isinstance(column.dtype, pd.CategoricalDtype) and types.is_string_dtype(column.cat.categories)
-    return as_levels(column).categories.astype(str) if is_text else None
-
-
-def _rows_with(column: pd.Series, labels: Iterable[Any]) -> str:
-    return listing(column.index[column.isin(labels)])
-
-
-def _as_seen(labels: pd.Index) -> pd.Index:
-    """Labels without the differences that a reader cannot see."""
-    if not labels.str.contains("[^!-~]").any():
-        return labels
-    visible = labels.str.normalize("NFKC").str.replace("[\\x00\u00ad\u200b\ufeff]", "", regex=True)
-    return visible.str.replace(r"\s+", " ", regex=True).str.strip()
-
-
-def _folded(labels: pd.Index) -> pd.Index:
-    return _as_seen(labels).str.lower().str.removesuffix(".")
-
-
-def check_labels(column: pd.Series, name: str, is_declared: bool) -> None:
-    """Refuse labels that probably mean one thing, or a gap. `is_declared` says that the user chose these levels."""
-    if (labels := _text_labels(column)) is None:
-        return
-    stripped = labels.str.strip()
-    # A code book of single letters uses both cases on purpose.
-    is_alphabet = len(labels) > 26 and labels.str.len().max() == 1
-    folded = stripped if is_declared else _as_seen(labels) if is_alphabet else _folded(labels)
-    if not folded.equals(labels) and (is_alike := folded.duplicated(keep=False)).any():
-        raise ModelError(
-            f"The labels {listing(labels[folded == folded[is_alike][0]])} of {name!r} differ only by case or "
-            "surrounding spaces, or by invisible characters or a final dot. If they mean one thing, tidy them, as with "
-            ".str.normalize('NFKC').str.strip().str.lower(). "
-            f"If the difference matters, pass categorical=[{name!r}]."
-        )
-    is_word = folded.isin(_MISSING_WORDS)
-    is_gap = stripped.isin(_GAP_LABELS)
-    if is_word.any():
-        is_gap |= is_word & ((stripped != labels) | stripped[~is_word].str.fullmatch(r"[\d.]+").all() & ~is_word.all())
-    if is_gap.any() and not is_declared:
-        raise ModelError(
-            f"{name!r} has the labels {listing(labels[is_gap])} in rows {_rows_with(column, labels[is_gap])}, which "
-            f"look like missing values. Fill them in or set them to NaN. "
-            f"If they are levels, pass categorical=[{name!r}]."
-        )
-
-
-def check_new_labels(column: pd.Series, known: pd.Index, name: str) -> None:
-    """Refuse a label that would make a new group out of a fitted one."""
-    if (labels := _text_labels(column)) is None or not types.is_string_dtype(known):
-        return
-    unseen = labels.difference(known)
-    if len(unseen) and (is_alike := _folded(unseen).isin(_folded(known.astype(str)))).any():
-        raise ModelError(
-            f"The labels {listing(unseen[is_alike])} of {name!r} in the new data differ from fitted ones only by case "
-            "or surrounding spaces. Spell them as in the training data, or give new groups distinct labels."
-        )
-
-
-def check_exact_labels(column: pd.Series, name: str) -> None:
-    """Long identifiers become floats when a column has a gap, and neighbours then merge."""
-    if column.dtype.kind == "f" and (is_long := np.isfinite(column) & (column.abs() >= 2**53)).any():
-        raise ModelError(
-            f"The labels of {name!r} in rows {listing(column.index[is_long])} have more digits than a float holds, so "
-            f"different groups may have merged. Read them as text, for example with read_csv(dtype={{{name!r}: str}})."
-        )
-
-
-def check_not_numbers(column: pd.Series, name: str) -> None:
-    """Refuse a text column that is numbers, perhaps with decimal commas or with words for missing values."""
-    if (labels := _text_labels(column)) is None:
-        return
-    text = labels.str.strip().str.casefold()
-    is_gap = text.isin(_MISSING_WORDS)
-    digits = text.str.replace("\N{MINUS SIGN}", "-").str.replace("[,.'\u2019%$€£\\s\u00a0\u202f()]", "", regex=True)
-    count = (np.asarray(pd.to_numeric(digits.str.removesuffix("-"), errors="coerce").notna()) & ~is_gap).sum()
-    if count < max(2, 0.9 * (~is_gap).sum()):
-        return
-    is_odd = np.asarray(pd.to_numeric(labels, errors="coerce").isna())
-    if not is_odd.any() and len(labels) <= min(MAX_NUMBER_LABELS, len(column) / 2):
-        return
-    examples = (labels[is_odd] if is_odd.any() else labels)[:3]
-    message = (
-        f"The column {name!r} looks like numbers read as text, such as {listing(examples)} in rows "
-        f"{_rows_with(column, examples)}. Convert it, for example with read_csv's decimal=, thousands= or na_values=. "
-        f"If these are labels, pass categorical=[{name!r}]."
-    )
-    if not labels.str.fullmatch(r"\d+").all():
-        raise ModelError(message)
-    warn(f"{message} They are taken as {len(labels)} labels.")  # Bambi scripts turn identifiers into text on purpose
 
 
 def as_numbers(values: Any, what: str, size: int) -> np.ndarray:

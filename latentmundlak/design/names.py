@@ -13,7 +13,9 @@ from scipy import special
 
 from latentmundlak import adapter
 from latentmundlak.errors import ModelError, listing, near_miss
-from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, column_names, parts, python_spelling
+from latentmundlak.formula.arguments import python_spelling
+from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, column_names, parts
+from latentmundlak.formula.description import NonlinearSpec, ResponseSpec
 from latentmundlak.formula.syntax import Place
 
 # R's functions that a ported formula may call. The caller's own of the same name come first.
@@ -51,7 +53,7 @@ def function_of(call: LazyCall, env: Environment) -> Any:
     return function
 
 
-def check_names(expression: Lazy, data: pd.DataFrame, env: Environment, parameters: Iterable[str] = ()) -> None:
+def _check_names(expression: Lazy, data: pd.DataFrame, env: Environment, parameters: Iterable[str] = ()) -> None:
     """Refuse a name that refers to nothing. Only a call's arguments may be the caller's variables."""
 
     def require(name: str, part: Lazy) -> None:
@@ -94,3 +96,15 @@ def error_at(lazy: Lazy, message: str) -> ModelError:
     """An error that points at the expression in the formula's text."""
     place: Place | None = next(filter(None, (getattr(part, "place", None) for part in parts(lazy))), None)
     return place.error(message) if place else ModelError(message)
+
+
+def check_response_names(response: ResponseSpec, data: pd.DataFrame, env: Environment) -> None:
+    for predictor in response.predictors():
+        parameters = response.parameters if isinstance(predictor, NonlinearSpec) else ()
+        for lazy in predictor.expressions():
+            for name in set(column_names(lazy)).intersection(response.parameters).difference(parameters, data.columns):
+                raise error_at(lazy, f"{name!r} is a parameter, which a linear formula cannot use. Pass nl=True.")
+            _check_names(lazy, data, env, parameters)
+    index = [LazyVariable(response.additions.index)] if response.additions.index else []
+    for lazy in (response.expression, *response.additions.expressions(), *response.factor_expressions(), *index):
+        _check_names(lazy, data, env)

@@ -1,4 +1,4 @@
-"""A modelled variable's family and coding, and its measurements in a sample."""
+"""A modelled variable's measurements in a sample, as the numbers that its family models."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,16 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from bambi import Family
-from formulae.terms.call_resolver import LazyCall, LazyVariable
+from formulae.terms.call_resolver import LazyCall
 from formulae.transforms import Proportion
 
 from latentmundlak import adapter
-from latentmundlak.design.frame import as_levels, as_numbers
-from latentmundlak.design.groups import Grouping
-from latentmundlak.design.missing import selected_rows
+from latentmundlak.design.frame import as_numbers
 from latentmundlak.design.names import error_at, function_of
 from latentmundlak.design.sample import Rows, Sample, codes_among
-from latentmundlak.errors import ModelError, listing
+from latentmundlak.design.units import observed_rows, own_rows
 from latentmundlak.formula.calls import Lazy, column_names
 from latentmundlak.formula.variables import VariableSpec
 
@@ -118,100 +116,17 @@ def _padded(values: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
     return result
 
 
-def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any) -> Coding:
-    lazy = spec.response.expression
-    rows = sample.rows(_observed_rows(spec, sample.rows(selected_rows(sample, spec))))
-    if rows.size == 0:
-        raise error_at(lazy, f"{spec.name} is missing in every row.")
-    raw = rows.evaluate(lazy)
-    is_special = isinstance(raw, Proportion) or np.ndim(getattr(raw, "data", raw)) == 2
-    values = raw if is_special else rows.labels_or_numbers(lazy)
-    chosen = spec.response.family
-    if chosen is None:
-        is_inferred = spec.is_latent and not spec.is_outcome
-        chosen = _usual_family(spec, values, sample) if is_inferred else default_family
-    family = adapter.family_of(chosen, link if spec.is_outcome else None)
-    shape = adapter.shape_of(family)
-    reference = getattr(spec.response.term.components[0], "reference", None)
-    if reference is not None and shape != "binary":
-        raise error_at(lazy, "Index notation for response is only available for 'bernoulli' family.")
-    if shape == "binary":
-        return Coding(family, shape, *_binary_levels(spec, values, reference))
-    if shape in LEVELLED_SHAPES:
-        return Coding(family, shape, as_levels(values).categories)
-    if shape in ("multinomial", "multivariate"):
-        if np.ndim(raw) != 2:
-            raise error_at(lazy, f"The {family.name} family needs a response such as counts(a, b, c).")
-        names = column_names(lazy) if all(isinstance(a, LazyVariable) for a in getattr(lazy, "args", [0])) else []
-        return Coding(family, shape, pd.Index(names if len(names) == raw.shape[1] else map(str, range(raw.shape[1]))))
-    metadata = getattr(function_of(lazy, sample.env), "__metadata__", {}) if isinstance(lazy, LazyCall) else {}
-    wrapper = metadata.get("kind")
-    if wrapper == "censored" and (raw[:, -1] == 2).any():
-        raise error_at(lazy, "Interval censoring is not supported: the status is 'left', 'none' or 'right'.")
-    is_cut = wrapper in ("truncated", "constrained")
-    sides = tuple(side for side, column in BOUND_COLUMNS.items() if is_cut and np.isfinite(raw[:, column]).any())
-    return Coding(family, shape, wrapper=wrapper, bounded_sides=sides)
-
-
-def _usual_family(spec: VariableSpec, values: Any, sample: Sample) -> str:
-    if isinstance(values, Proportion) or spec.additions.trials is not None:
-        return "binomial"
-    if spec.additions.measurement_se is not None or spec.additions.residual_se is not None:
-        return "gaussian"
-    if not isinstance(values, pd.Categorical):
-        numbers = np.asarray(values)
-        is_two_valued = numbers.ndim == 1 and ((numbers == numbers.min()) ^ (numbers == numbers.max())).all()
-        return "bernoulli" if is_two_valued else "gaussian"
-    if len(values.categories) == 2:
-        return "bernoulli"
-    is_ordered = spec.name in sample.frame.columns and getattr(sample.frame[spec.name].dtype, "ordered", False)
-    return "cumulative" if is_ordered else "categorical"
-
-
-def _binary_levels(spec: VariableSpec, values: Any, reference: str | None) -> tuple[pd.Index, Any]:
-    lazy = spec.response.expression
-    if np.ndim(values) != 1:
-        raise error_at(lazy, "The 'bernoulli' family needs one column. For counts of successes use 'binomial'.")
-    levels = as_levels(values).categories
-    if reference is not None:
-        matches = [level for level in levels if str(level) == reference]
-        if not matches:
-            raise error_at(lazy, f"{spec.name} has no level {reference!r}; its levels are {listing(levels)}.")
-        return levels, matches[0]
-    if spec.is_latent and not spec.is_outcome:
-        if len(levels) != 2:
-            raise error_at(lazy, f"A Bernoulli {spec.name} needs two values, but it has {listing(levels)}.")
-        return levels, levels[1]
-    if isinstance(values, pd.Categorical):
-        return levels, levels[0]  # as in Bambi
-    if not np.isin(levels, (0, 1)).all():
-        raise error_at(lazy, f"Numeric response must be all 0 and 1 for 'bernoulli' family, not {listing(levels)}.")
-    return pd.Index([0, 1]), 1
-
-
-def _observed_rows(spec: VariableSpec, rows: Rows) -> np.ndarray | None:
-    """Those of the rows in which the variable was measured. None stands for every row of the sample."""
-    sample = rows.sample
-    names = [name for name in column_names(spec.response.expression) if name in sample.frame.columns]
-    is_observed: np.ndarray = np.ones(rows.size, dtype=bool)
-    for name in names:
-        is_observed &= ~rows.pick(sample.gaps(name))
-    if spec.additions.measurement_se is not None:
-        is_observed = is_observed & ~np.isposinf(rows.numbers(spec.additions.measurement_se))
-    return rows.selected if is_observed.all() else rows.pick(np.arange(sample.size))[is_observed]
-
-
 def measurements_of(spec: VariableSpec, coding: Coding, sample: Sample, is_read: bool = True) -> Measurements:
     """The variable in this sample. Unless `is_read`, its values count as unobserved."""
     additions = spec.additions
-    rows = _own_rows(spec, sample)
+    rows = own_rows(spec, sample)
     size = sample.size if spec.unit is None else rows.size
     slots = rows.selected if spec.unit is None else None
     measured = sample.rows(np.arange(0))
     if is_read:
         for lazy in filter(None, [spec.response.expression, additions.measurement_se]):
             sample.require(column_names(lazy), complete=False)
-        measured = sample.rows(_observed_rows(spec, rows))
+        measured = sample.rows(observed_rows(spec, rows))
     observed: np.ndarray = np.zeros(sample.size, dtype=bool)
     observed[slice(None) if measured.selected is None else measured.selected] = True
     observed = observed if spec.unit is None else rows.pick(observed)
@@ -231,57 +146,6 @@ def measurements_of(spec: VariableSpec, coding: Coding, sample: Sample, is_read:
         errors = _standard_errors(additions.residual_se, wanted, may_be_zero=additions.keeps_sigma)
         residual_se = on_unit(errors) if is_read else errors if slots is None else _padded(errors, slots, size)
     return Measurements(rows, slots, values, observed, measurement_se, residual_se)
-
-
-def _own_rows(spec: VariableSpec, sample: Sample) -> Rows:
-    """One row per element of the variable's unit, or those that subset() selects."""
-    if spec.unit is None:
-        return sample.rows(selected_rows(sample, spec))
-    if spec.additions.index is not None:
-        return _indexed_rows(spec, sample)
-    grouping = sample.grouping(spec.unit)
-    for lazy in filter(None, [spec.response.expression, spec.additions.measurement_se]):
-        sample.require(column_names(lazy), complete=False)
-        values = sample.all_rows.numbers(lazy)
-        # In new data a fitted group keeps its fitted value, whatever its rows say.
-        counts = np.isfinite(values) & (True if grouping.fitted is None else grouping.fitted[grouping.codes] < 0)
-        varies = grouping.varies(values[counts], np.flatnonzero(counts)) if counts.any() else counts[:0]
-        if varies.any():
-            groups = listing(grouping.labels[np.unique(grouping.codes[counts][varies])])
-            raise error_at(
-                lazy,
-                f"{lazy} varies within the groups {groups} "
-                f"of {grouping.name}, but me(..., gr=) takes one measurement per group. Drop gr=, or use latent().",
-            )
-    return sample.rows(grouping.examples)
-
-
-def _indexed_rows(spec: VariableSpec, sample: Sample) -> Rows:
-    """The rows that index() labels, in the order of the groups that idx= forms."""
-    assert spec.unit is not None and spec.additions.index is not None
-    index, (idx,) = spec.additions.index, spec.unit
-    sample.require([index, idx], complete=False)
-    selected, wanted = selected_rows(sample, spec), sample.column(idx)
-    rows = np.arange(sample.size) if selected is None else selected
-    labels = sample.column(index).iloc[rows]
-    fitted = sample.training.grouping(spec.unit).index if sample.is_new else None
-    if fitted is not None:  # a fitted value needs no row of its own, so any row that asks for it stands in
-        stand_ins = wanted[wanted.isin(fitted) & ~wanted.isin(labels)].drop_duplicates()
-        rows, labels = np.append(rows, stand_ins.index), pd.concat([labels, stand_ins])
-    if (is_unmatched := (~wanted.isin(labels) & wanted.notna()).to_numpy()).any():
-        dropped = " dropna=True may have left that row out." if len(sample.uncut) > sample.size else ""
-        raise ModelError(
-            f"mi({spec.name}, idx={idx}) asks for {listing(wanted[is_unmatched].unique())} in rows "
-            f"{sample.row_labels(is_unmatched)}, but no row of {spec.name} has that index({index}).{dropped}"
-        )
-    keys = Grouping.of(index, [labels])
-    if keys.size < len(rows):
-        repeated = listing(keys.labels[keys.counts > 1])
-        raise ModelError(f"index({index}) of {spec.name} must label one row each, but {repeated} label several.")
-    codes = np.maximum(keys.index.get_indexer(wanted), 0)
-    places = None if fitted is None else fitted.get_indexer(keys.index)
-    sample.set_grouping(spec.unit, Grouping(idx, codes, keys.levels, places))
-    return sample.rows(rows[keys.examples])
 
 
 def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:

@@ -7,20 +7,18 @@ from formulae import expr
 from formulae import terms as formulae_terms
 
 from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.formula.algebra import TermResolver, linear_spec
+from latentmundlak.formula.arguments import bound_arguments, column_name, truth_value
 from latentmundlak.formula.calls import (
     Lazy,
-    LazyResolver,
     Special,
-    bound_arguments,
-    column_name,
     column_names,
     specials,
-    sum_of,
-    truth_value,
 )
 from latentmundlak.formula.containers import Formulas, ResponseFormula
+from latentmundlak.formula.resolver import LazyResolver, sum_of
 from latentmundlak.formula.syntax import MAX_DEPTH, Syntax, is_operation, name_of, parse, place_of, summands, unwrapped
-from latentmundlak.formula.terms import FormulaeTerm, LinearSpec, TermResolver, expressions_of, linear_spec
+from latentmundlak.formula.terms import FormulaeTerm, LinearSpec, expressions_of
 
 # The arguments of each addition term in `y | ...`, and how many are required.
 _ADDITIONS = {

@@ -1,0 +1,90 @@
+"""Chooses a variable's family, and the coding of its values for that family."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulae.terms.call_resolver import LazyCall, LazyVariable
+from formulae.transforms import Proportion
+
+from latentmundlak import adapter
+from latentmundlak.design.frame import as_levels
+from latentmundlak.design.missing import selected_rows
+from latentmundlak.design.names import error_at, function_of
+from latentmundlak.design.responses import BOUND_COLUMNS, LEVELLED_SHAPES, Coding
+from latentmundlak.design.sample import Sample
+from latentmundlak.design.units import observed_rows
+from latentmundlak.errors import listing
+from latentmundlak.formula.calls import column_names
+from latentmundlak.formula.variables import VariableSpec
+
+
+def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any) -> Coding:
+    lazy = spec.response.expression
+    rows = sample.rows(observed_rows(spec, sample.rows(selected_rows(sample, spec))))
+    if rows.size == 0:
+        raise error_at(lazy, f"{spec.name} is missing in every row.")
+    raw = rows.evaluate(lazy)
+    is_special = isinstance(raw, Proportion) or np.ndim(getattr(raw, "data", raw)) == 2
+    values = raw if is_special else rows.labels_or_numbers(lazy)
+    chosen = spec.response.family
+    if chosen is None:
+        is_inferred = spec.is_latent and not spec.is_outcome
+        chosen = _usual_family(spec, values, sample) if is_inferred else default_family
+    family = adapter.family_of(chosen, link if spec.is_outcome else None)
+    shape = adapter.shape_of(family)
+    reference = getattr(spec.response.term.components[0], "reference", None)
+    if reference is not None and shape != "binary":
+        raise error_at(lazy, "Index notation for response is only available for 'bernoulli' family.")
+    if shape == "binary":
+        return Coding(family, shape, *_binary_levels(spec, values, reference))
+    if shape in LEVELLED_SHAPES:
+        return Coding(family, shape, as_levels(values).categories)
+    if shape in ("multinomial", "multivariate"):
+        if np.ndim(raw) != 2:
+            raise error_at(lazy, f"The {family.name} family needs a response such as counts(a, b, c).")
+        names = column_names(lazy) if all(isinstance(a, LazyVariable) for a in getattr(lazy, "args", [0])) else []
+        return Coding(family, shape, pd.Index(names if len(names) == raw.shape[1] else map(str, range(raw.shape[1]))))
+    metadata = getattr(function_of(lazy, sample.env), "__metadata__", {}) if isinstance(lazy, LazyCall) else {}
+    wrapper = metadata.get("kind")
+    if wrapper == "censored" and (raw[:, -1] == 2).any():
+        raise error_at(lazy, "Interval censoring is not supported: the status is 'left', 'none' or 'right'.")
+    is_cut = wrapper in ("truncated", "constrained")
+    sides = tuple(side for side, column in BOUND_COLUMNS.items() if is_cut and np.isfinite(raw[:, column]).any())
+    return Coding(family, shape, wrapper=wrapper, bounded_sides=sides)
+
+
+def _usual_family(spec: VariableSpec, values: Any, sample: Sample) -> str:
+    if isinstance(values, Proportion) or spec.additions.trials is not None:
+        return "binomial"
+    if spec.additions.measurement_se is not None or spec.additions.residual_se is not None:
+        return "gaussian"
+    if not isinstance(values, pd.Categorical):
+        numbers = np.asarray(values)
+        is_two_valued = numbers.ndim == 1 and ((numbers == numbers.min()) ^ (numbers == numbers.max())).all()
+        return "bernoulli" if is_two_valued else "gaussian"
+    if len(values.categories) == 2:
+        return "bernoulli"
+    is_ordered = spec.name in sample.frame.columns and getattr(sample.frame[spec.name].dtype, "ordered", False)
+    return "cumulative" if is_ordered else "categorical"
+
+
+def _binary_levels(spec: VariableSpec, values: Any, reference: str | None) -> tuple[pd.Index, Any]:
+    lazy = spec.response.expression
+    if np.ndim(values) != 1:
+        raise error_at(lazy, "The 'bernoulli' family needs one column. For counts of successes use 'binomial'.")
+    levels = as_levels(values).categories
+    if reference is not None:
+        matches = [level for level in levels if str(level) == reference]
+        if not matches:
+            raise error_at(lazy, f"{spec.name} has no level {reference!r}; its levels are {listing(levels)}.")
+        return levels, matches[0]
+    if spec.is_latent and not spec.is_outcome:
+        if len(levels) != 2:
+            raise error_at(lazy, f"A Bernoulli {spec.name} needs two values, but it has {listing(levels)}.")
+        return levels, levels[1]
+    if isinstance(values, pd.Categorical):
+        return levels, levels[0]  # as in Bambi
+    if not np.isin(levels, (0, 1)).all():
+        raise error_at(lazy, f"Numeric response must be all 0 and 1 for 'bernoulli' family, not {listing(levels)}.")
+    return pd.Index([0, 1]), 1

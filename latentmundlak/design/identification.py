@@ -1,0 +1,126 @@
+"""Refuses group means and lags that the data cannot identify."""
+
+import numpy as np
+
+from latentmundlak.design.groups import Grouping
+from latentmundlak.design.records import Design, Variable
+from latentmundlak.design.sample import Sample
+from latentmundlak.errors import ModelError, listing
+from latentmundlak.formula.calls import Special
+
+
+def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
+    written = [special for variable in variables.values() for special in variable.spec.response.specials()]
+    for special in written:
+        if special.group is not None and sample.grouping(special.group).size == 1:
+            raise special.place.error(f"{special} needs several groups, but {':'.join(special.group)} has only one.")
+        if special.kind in ("within", "between") and not special.latent:
+            assert special.group is not None
+            check = _check_replicates if special.kind == "within" else _check_means_differ
+            check(special, sample.dummies(special.x), None, sample.grouping(special.group))
+    for variable in variables.values():
+        own = variable.spec.response.specials()
+        for special in own:
+            if special.kind in ("between", "within") and not special.latent:
+                _check_one_centring(special, own, sample)
+            if special.kind == "lag" and special.is_latent:
+                _check_latent_lag(special, variable, variables[special.x.variable], sample)
+
+
+def _check_one_centring(observed: Special, others: list[Special], sample: Sample) -> None:
+    for other in (other for other in others if other.uses_latent_mean and other.variable == observed.variable):
+        assert observed.group is not None and other.group is not None
+        if sample.grouping(observed.group).is_same(sample.grouping(other.group)):
+            group = ":".join(observed.group or ())
+            raise observed.place.error(
+                f"{observed} beside {other} mixes observed and latent centring, which estimates neither effect. "
+                f"Write {observed.x} or within({observed.x}, gr={group}, latent=True) beside the latent mean."
+            )
+
+
+def _check_latent_lag(lag: Special, user: Variable, lagged: Variable, sample: Sample) -> None:
+    assert lag.group is not None
+    if lagged is user and sample.grouping(lag.group).counts.max() < 3:
+        raise lag.place.error(f"{lag} is not identified: it needs groups with at least three occasions.")
+    if lagged is not user and (lagged.spec.own_lag or not lagged.coding.is_gaussian):
+        raise lag.place.error(
+            f"{lag} is not supported: the latent-centred lag of another variable needs that variable to be Gaussian "
+            f"and to have no autoregression of its own. lag({lagged.name}, ...) with dropna=True conditions on it."
+        )
+
+
+def check_latent_mean(variable: Variable, special: Special, sample: Sample) -> None:
+    assert special.group is not None
+    coding, measured, grouping = variable.coding, variable.measurements(sample), sample.grouping(special.group)
+    if coding.shape in ("categorical", "multinomial", "multivariate"):
+        levels = listing(coding.levels if coding.levels is not None else ())
+        raise special.place.error(
+            f"{special} needs a numeric, two-valued or ordered {variable.name}, but it has the unordered levels "
+            f"{levels}. Convert it to numbers, order it, or give each level's indicator a latent() of its own."
+        )
+    if special.latent or special.scale == "response":
+        if coding.is_ordinal:
+            raise special.place.error(
+                f"{special} is refused: the ordinal {variable.name} has no mean on its own scale."
+            )
+        if not coding.predicts_mean:
+            raise special.place.error(
+                f"{special} is refused: the {coding.family.name} family does not predict the mean."
+            )
+    if variable.spec.unit is not None and not sample.grouping(variable.spec.unit).size > grouping.size:
+        raise special.place.error(f"{special} needs several values per group, but {variable.name} has one.")
+    if variable.spec.unit is None:
+        has_trials = coding.shape == "trials" and measured.values[:, 1].max() > 1
+        rows = np.flatnonzero(measured.observed)
+        if not has_trials:
+            _check_replicates(special, measured.primary[rows, None], rows, grouping)
+        _check_means_differ(special, measured.primary[rows], rows, grouping)
+
+
+def _check_replicates(special: Special, columns: np.ndarray, rows: np.ndarray | None, grouping: Grouping) -> None:
+    if np.bincount(grouping.codes if rows is None else grouping.codes[rows]).max() == 1:
+        raise special.place.error(
+            f"{special} is not identified: every group of {grouping.name} has one row, so variation within and between "
+            "groups cannot be told apart. If the error's sd is known, use me()."
+        )
+    if not grouping.varies(columns, rows).any():
+        raise special.place.error(
+            f"{special} is refused: {special.x} has no variation within the groups of {grouping.name}. "
+            f"It is a group-level predictor; use it as it is."
+        )
+
+
+def _check_means_differ(special: Special, values: np.ndarray, rows: np.ndarray | None, grouping: Grouping) -> None:
+    if (np.ptp(grouping.means(values, rows), axis=0) <= 1e-9 * np.ptp(values, axis=0)).all():
+        raise special.place.error(
+            f"{special} is not identified: {special.x} has the same mean in every group of {grouping.name}, as time "
+            f"has in a balanced panel. Use {special.x} as it is."
+        )
+
+
+def check_unit_of_exposure(variable: Variable, design: Design) -> None:
+    """The rows of a class are not replicates of a value that the class has once."""
+    measured, sample = variable.measurements(design.sample), design.sample
+    if variable.spec.unit is not None or not variable.coding.is_gaussian:
+        return
+    rows = np.flatnonzero(measured.observed)
+    for key in (key for key in design.groups() if key not in variable.spec.mean_groups):
+        grouping = sample.grouping(key)
+        is_inner = any(grouping.parent_codes(sample.grouping(g)) is not None for g in variable.spec.mean_groups)
+        if is_inner and grouping.counts.max() > 1 and not grouping.varies(measured.primary[rows], rows).any():
+            raise ModelError(
+                f"{variable.name} has one value per {grouping.name}, so its rows are not separate measurements of its "
+                f"latent mean. Write me({variable.name}, 0, gr={grouping.name}) in place of {variable.name}."
+            )
+
+
+def check_levels_differ(design: Design) -> None:
+    for variable in design.variables.values():
+        groupings = [design.sample.grouping(group) for group in variable.spec.mean_groups]
+        for index, first in enumerate(groupings):
+            for second in groupings[:index]:
+                if first.is_same(second):
+                    raise ModelError(
+                        f"The latent means of {variable.name} by {first.name} and by {second.name} are not identified "
+                        "together: both form the same groups. Keep one."
+                    )
