@@ -159,3 +159,12 @@ def test_unidentified_models_are_refused(formula, cause):
 def test_an_autoregression_needs_consecutive_occasions(data, cause):
     with pytest.raises(lm.ModelError, match=cause):
         lm.Model(f"y ~ lag({CENTRED}, g, t) + (1|g)", data)
+
+
+@pytest.mark.parametrize("time", ["C(t)", "scale(t)", "poly(t, 2)", "bs(t, df=3)", "I(t / 10 + 2000)", "centred"])
+@pytest.mark.parametrize(("groups", "size"), [(30, 5), (400, 7)])
+def test_group_means_that_differ_only_by_rounding_stay_out(time, groups, size):
+    data = grouped_data([size] * groups).sample(frac=1, random_state=0)
+    data["centred"] = data["w"] - data.groupby("g")["w"].transform("mean")
+    model = lm.Model(f"y ~ x + {time} + latent(x, g)", data)
+    assert submodel_text(model.design.variables["x"]) == f"x ~ 1 + {time} + (1|g)"

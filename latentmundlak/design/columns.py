@@ -157,8 +157,8 @@ def _set_type(source: FormulaeTerm, rows: Rows) -> None:
         if component.kind == "numeric" and (np.ndim(values) not in (1, 2) or len(values) != rows.size):
             check_no_r_vector(lazy)
             raise error_at(lazy, f"{lazy} must have one value per row.")
-        if component.kind == "numeric" and not isinstance(values, np.ndarray):
-            component._intermediate_data = np.asarray(values)
+        if component.kind == "numeric":
+            component._intermediate_data = np.asarray(values, dtype=float)  # a product of integers could overflow
         if component.kind == "categoric":
             levels = rows.labels_or_numbers(lazy)
             if levels.isna().any():
@@ -227,6 +227,8 @@ def _component_columns(component: Any, rows: Rows, is_training: bool) -> np.ndar
             raise error_at(lazy, f"{lazy} is missing in rows {rows.labels(codes < 0)}.")
         return np.asarray(component.contrast_matrix.matrix[codes], dtype=float)
     with blamed_on(lazy):
+        if component.kind == "offset":  # formulae expects a constant one to be a bare number
+            return _as_matrix(np.broadcast_to(rows.evaluate(lazy).x, rows.size), rows.size)
         return _as_matrix(component.eval_new_data(rows), rows.size)
 
 
@@ -268,7 +270,8 @@ def _independent(blocks: list[np.ndarray], means: np.ndarray) -> np.ndarray:
         centred = np.concatenate([block[start : start + _CHUNK].T for block in blocks]) - means[:, None]
         products += centred @ centred.T
     norms = np.sqrt(np.diag(products))
-    is_kept = norms > 1e-14 * math.sqrt(size) * np.abs(means)
+    spans = np.concatenate([np.ptp(block, axis=0) for block in blocks])  # unlike a long sum, these do not round
+    is_kept = (norms > 1e-14 * math.sqrt(size) * np.abs(means)) & (spans >= 1e-14 * np.abs(means))
     norms = np.where(is_kept, norms, np.inf)
     remainder = products / np.outer(norms, norms)
     factor = np.zeros_like(remainder)

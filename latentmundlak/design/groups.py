@@ -75,10 +75,9 @@ class Grouping:
         codes = self.codes if rows is None else self.codes[rows]
         example = np.zeros((self.size, *columns.shape[1:]))
         example[codes] = columns
-        low, high = columns.min(axis=0), columns.max(axis=0)
         differences = example[codes]
         differences -= columns
-        return np.asarray(np.abs(differences, out=differences) > 2e-6 * (high - low) + 1e-14 * np.maximum(-low, high))
+        return np.asarray(np.abs(differences, out=differences) > rounding_of(columns))
 
     def is_same(self, other: Grouping) -> bool:
         """Whether both form the same groups, whatever their labels."""
@@ -88,6 +87,12 @@ class Grouping:
         """Each level's level of `other`, if this grouping is nested in it."""
         codes = other.codes[self.examples]
         return codes if np.array_equal(codes[self.codes], other.codes) else None
+
+
+def rounding_of(columns: np.ndarray) -> np.ndarray:
+    """For each column, the largest difference that may be rounding, in single precision too."""
+    low, high = columns.min(axis=0), columns.max(axis=0)
+    return np.asarray(2e-6 * (high - low) + 1e-14 * np.maximum(-low, high))
 
 
 def summing_matrix(codes: np.ndarray, size: int) -> sparse.csc_array:

@@ -7,6 +7,7 @@ from formulae import terms as formulae_terms
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.columns import Term, evaluate_terms, independent_in_terms, intercept
+from latentmundlak.design.groups import rounding_of
 from latentmundlak.design.records import GroupTerm, Linear, Nonlinear, Variable
 from latentmundlak.design.sample import Rows, Sample
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, operands, parts, specials
@@ -163,8 +164,15 @@ def _exposure_terms(candidates: list[Term], groups: list[GroupKey], sample: Samp
             group_level.append(term)
         else:
             row_level.append(replace(term, stays_centred=True))
-        means += [term.group_means(group, rows) for group in finer_than if not term.factors]
+        means += [mean for group in finer_than if not term.factors for mean in _varying_means(term, group, rows)]
     return list({term.name: term for term in reversed([*group_level, *row_level, *means])}.values())[::-1]
+
+
+def _varying_means(term: Term, group: GroupKey, rows: Rows) -> list[Term]:
+    """The means of a centred time in a balanced panel are pure rounding, which only the term's own scale reveals."""
+    means = term.group_means(group, rows)
+    varies = np.ptp(means.plug_in, axis=0) > rounding_of(term.plug_in)
+    return [means.keeping(varies)] if varies.any() else []
 
 
 def _within_regressions(variable: Variable, variables: dict[str, Variable], sample: Sample) -> list[Term]:
