@@ -449,3 +449,22 @@ def test_printing_shows_every_sub_model_and_prior():
     for heading in ("x", "two", "z", "gaps"):
         assert f"Sub-model (default): {heading} ~ 1" in text
     assert "Response: k ~ 1 + z" in text
+
+
+@pytest.mark.parametrize(("coef", "reached"), [("q12", "q12"), ("q1[2]", "q1")])
+def test_an_exact_name_beats_another_terms_brms_spelling(coef, reached):
+    data = make_data().assign(q1=lambda d: np.resize(list("123"), len(d)), q12=lambda d: d["x"])
+    model = lm.Model("y ~ q1 + q12", data, priors=lm.set_prior("normal(0, 3^2)", coef=coef))
+    assert [name for name, slot in model.table.slots.items() if not slot.is_default] == [reached]
+    assert "sigma: 9.0" in str(model.table.slots[reached].prior)
+
+
+def test_a_second_prior_for_one_correlation_matrix_is_not_dropped_in_silence():
+    priors = {"cor(1|g, x|g)": "constant(0)", "cor(1|g, z|g)": "lkj(2)"}
+    with pytest.warns(UserWarning, match=r"one prior for the whole matrix.*'cor\(1\|g, x\|g\)' is ignored"):
+        lm.Model("y ~ (1 + x + z|p|g)", make_data(), priors=priors)
+
+
+def test_a_prior_for_correlations_that_the_formula_lacks_shows_the_label():
+    with pytest.raises(lm.ModelError, match="correlated only under a label"):
+        lm.Model("y ~ (1 + x|g)", make_data(), priors=lm.set_prior("lkj(2)", class_="cor"))

@@ -19,6 +19,10 @@ from latentmundlak.priors.slots import Slot
 from latentmundlak.priors.stan import from_stan
 
 _BRMS_CLASSES = {"shape": "alpha", "phi": "kappa", "L": "cor", "Lrescor": "rescor", "Lme": "corme"}
+_CLASS_HINTS = {
+    **dict.fromkeys(["cor", "L"], " Group effects are correlated only under a label, as in (1 + x|p|g)."),
+    **dict.fromkeys(["zi", "hu"], " The parameter here is psi, which is one minus brms's."),
+}
 _BRMS_SYMBOLS = str.maketrans(
     {**dict.fromkeys(" ()[],'\"`", ""), "+": "P", "-": "M", "*": "MU", "/": "D", "^": "E", "=": "EQ"}
 )
@@ -167,7 +171,8 @@ def assign_by_address(slots: dict[str, Slot], settings: list[PriorSetting]) -> N
         reached = [address for address in addresses if address.matches(setting)]
         if not reached:
             raise _no_match(setting, addresses)
-        for address in reached:
+        # brms spells the column q12 and level 2 of q1 alike.
+        for address in [address for address in reached if setting.coef in address.coefs] or reached:
             found.setdefault((address.slot, address.index), []).append((address.rank(setting), setting))
     for slot in dict.fromkeys(slot for slot, _ in found):
         size = len(slot.term.levels) if slot.term and slot.term.levels else None
@@ -207,22 +212,19 @@ def within_range(slot: Slot, prior: Prior) -> Prior:
 
 
 def _no_match(setting: PriorSetting, addresses: list[Address]) -> ModelError:
-    alike = [address for address in addresses if address.matches(replace(setting, coef="", group=""))]
-    if alike:
-        hint = near_miss(setting.coef, [a.coefs[0] for a in alike if a.coefs]) + near_miss(
-            setting.group, [a.group for a in alike if a.group]
-        )
-    else:
-        elsewhere = [a for a in addresses if a.class_ == setting.class_]
-        places = dict.fromkeys(
-            PriorSetting("", a.class_, "", "", a.resp or "", a.dpar, a.nlpar).address() for a in elsewhere
-        )
-        hint = (
-            f" That class is at {listing(places)}."
-            if places
-            else near_miss(setting.class_, {a.class_ for a in addresses})
-        )
+    hint = _hint(setting, addresses)
     return ModelError(f"The prior at {setting.address()} matches no parameter.{hint} get_prior() lists every address.")
+
+
+def _hint(setting: PriorSetting, addresses: list[Address]) -> str:
+    if alike := [address for address in addresses if address.matches(replace(setting, coef="", group=""))]:
+        coefs, groups = [a.coefs[0] for a in alike if a.coefs], [a.group for a in alike if a.group]
+        return near_miss(setting.coef, coefs) + near_miss(setting.group, groups)
+    elsewhere = [a for a in addresses if a.class_ == setting.class_]
+    places = [PriorSetting("", a.class_, resp=a.resp or "", dpar=a.dpar, nlpar=a.nlpar).address() for a in elsewhere]
+    if places:
+        return f" That class is at {listing(dict.fromkeys(places))}."
+    return _CLASS_HINTS.get(setting.class_) or near_miss(setting.class_, {a.class_ for a in addresses})
 
 
 def address_table(slots: dict[str, Slot]) -> pd.DataFrame:

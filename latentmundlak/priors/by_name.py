@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import bambi
 from bambi import Prior
@@ -19,47 +19,75 @@ from latentmundlak.priors.stan import from_stan
 _CLASS_KEYS = {"common": ("intercept", "slope"), "group_specific": ("group",)}
 
 
+class Entry(NamedTuple):
+    prefix: str
+    key: str
+    value: Any
+    written: str
+
+    @property
+    def name(self) -> str:
+        return self.prefix + self.key
+
+
 def assign_by_name(design: Design, slots: dict[str, Slot], priors: Mapping[str, Any], is_new: bool) -> None:
     sds = {f"{slot.name}_sigma": slot for slot in slots.values() if slot.kind == "group"}
-    pairs = {name: slot for slot in slots.values() if slot.block for name in slot.block.pair_names()}
-    named = slots | pairs
+    named = slots | {name: slot for slot in slots.values() if slot.block for name in slot.block.pair_names()}
     entries = list(_flattened(design, priors))
     # A class applies first, and a key inside a parameter's dict beats the same key outside.
-    for prefix, key, value, _ in sorted(entries, key=lambda entry: (entry[1] not in _CLASS_KEYS, "." in entry[3])):
-        name = prefix + key
-        if value is None:
-            continue
-        if key in _CLASS_KEYS and name not in named:
-            for slot in slots.values():
-                if slot.linear and slot.linear.prefix == prefix and slot.kind in _CLASS_KEYS[key]:
-                    _assign(slot, value)
-        elif name in named:
-            _assign(named[name], value)
-        elif name in sds:
-            if any(p + k == sds[name].name and v is not None for p, k, v, _ in entries):
-                raise ModelError(f"The priors of {sds[name].name!r} and {name!r} both set that sd. Keep one.")
-            scale = within_range(sds[name], _as_prior(value, name))
-            sds[name].prior, sds[name].is_default = Prior("Normal", auto_scale=False, mu=0, sigma=scale), False
-    offsets = {linear.prefix + term.name for _, _, linear in design.linear_predictors() for term in linear.terms}
-    valid = {*named, *sds, *offsets}
-    unused = [shown for prefix, key, _, shown in entries if key not in _CLASS_KEYS and prefix + key not in valid]
-    if unused and is_new:
-        is_bambi_script = design.is_plain and not any(isinstance(value, str) for _, _, value, _ in entries)
-        _report_unused(sorted(unused), valid, is_bambi_script)
+    given = sorted(
+        (e for e in entries if e.value is not None), key=lambda e: (e.key not in _CLASS_KEYS, "." in e.written)
+    )
+    for entry in given:
+        if entry.name in named:
+            _assign(named[entry.name], entry.value)
+        elif entry.key in _CLASS_KEYS:
+            _assign_class(slots, entry)
+        elif entry.name in sds:
+            _assign_sd(sds[entry.name], entry, given)
+    if is_new:
+        _check_one_per_matrix(given, named)
+        _check_used(design, entries, {*named, *sds})
 
 
-def _flattened(design: Design, priors: Mapping[str, Any]) -> Iterator[tuple[str, str, Any, str]]:
-    """Prefix, key, prior and the key as written. A dict under a parameter's name holds its terms' priors."""
+def _assign_class(slots: dict[str, Slot], entry: Entry) -> None:
+    for slot in slots.values():
+        if slot.linear and slot.linear.prefix == entry.prefix and slot.kind in _CLASS_KEYS[entry.key]:
+            _assign(slot, entry.value)
+
+
+def _assign_sd(slot: Slot, entry: Entry, given: list[Entry]) -> None:
+    if any(other.name == slot.name for other in given):
+        raise ModelError(f"The priors of {slot.name!r} and {entry.name!r} both set that sd. Keep one.")
+    scale = within_range(slot, _as_prior(entry.value, entry.name))
+    slot.prior, slot.is_default = Prior("Normal", auto_scale=False, mu=0, sigma=scale), False
+
+
+def _check_one_per_matrix(given: list[Entry], named: dict[str, Slot]) -> None:
+    for entry in (entry for entry in given if entry.name in named and named[entry.name].block):
+        slot = named[entry.name]
+        if str(_as_prior(entry.value, entry.name)) != str(slot.prior):
+            warn(f"{slot.name} has one prior for the whole matrix, {slot.prior}. That of {entry.name!r} is ignored.")
+
+
+def _flattened(design: Design, priors: Mapping[str, Any]) -> Iterator[Entry]:
+    """A dict under a parameter's name holds its terms' priors."""
     prefixes = {variable.prefix + name: linear.prefix for variable, name, linear in design.linear_predictors()}
     for key, value in priors.items():
         if isinstance(value, Mapping) and key in prefixes:
-            yield from ((prefixes[key], str(inner), prior, f"{key}.{inner}") for inner, prior in value.items())
+            yield from (Entry(prefixes[key], str(inner), prior, f"{key}.{inner}") for inner, prior in value.items())
         else:
-            yield "", str(key).replace("\N{DIVISION SLASH}", "/"), value, str(key)
+            yield Entry("", str(key).replace("\N{DIVISION SLASH}", "/"), value, str(key))
 
 
-def _report_unused(unused: list[str], valid: set[str], is_bambi_script: bool) -> None:
+def _check_used(design: Design, entries: list[Entry], names: set[str]) -> None:
+    # Bambi lets an offset have a key, although it has no parameter.
+    valid = names | {linear.prefix + term.name for _, _, linear in design.linear_predictors() for term in linear.terms}
+    unused = sorted(entry.written for entry in entries if entry.key not in _CLASS_KEYS and entry.name not in valid)
+    if not unused:
+        return
     message = f"Unused name(s) in `priors`: {unused}."
+    is_bambi_script = design.is_plain and not any(isinstance(entry.value, str) for entry in entries)
     behaviour = bambi.config["UNUSED_PRIORS"] if is_bambi_script else "error"
     hint = ' Set `bmb.config["UNUSED_PRIORS"]` to change this.' if is_bambi_script else ""
     if behaviour == "error":

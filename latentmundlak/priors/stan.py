@@ -40,6 +40,7 @@ _OPERATORS: dict[type, Any] = {
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
+    ast.Pow: math.pow,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
@@ -73,7 +74,7 @@ def _call(text: str) -> tuple[str, list[float]]:
     if len(text) > MAX_LENGTH:
         raise ModelError(f"A prior's text has at most {MAX_LENGTH} characters.")
     try:
-        match ast.parse(text.strip(), mode="eval").body:
+        match ast.parse(text.strip().replace("^", "**"), mode="eval").body:
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 values = [_number(argument) for argument in arguments]
                 if all(map(math.isfinite, values)):
