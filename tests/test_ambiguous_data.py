@@ -119,3 +119,34 @@ def test_a_constant_binary_outcome_is_refused_unless_bambi_accepts_the_formula()
         lm.Model("y ~ x", DATA.assign(y=0), family="bernoulli")
     with pytest.raises(lm.ModelError, match="y is constant"):
         lm.Model("y ~ latent(x, gr=g)", DATA.assign(y=0), family="bernoulli")
+
+
+def test_collinear_columns_still_fit_and_their_sum_is_identified():
+    data = DATA.assign(twin=DATA["x"])
+    with pytest.warns(UserWarning, match="'twin' are collinear with 'x'"):
+        posterior = lm.Model("y ~ x + twin", data).fit(random_seed=1, progressbar=False)["posterior"]
+    total = posterior["x"] + posterior["twin"]
+    assert float(total.mean()) == pytest.approx(np.polyfit(data["x"], data["y"], 1)[0], abs=0.2 * float(total.std()))
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "data", "cause"),
+    [
+        ("y ~ (1|g)", "gaussian", DATA.assign(g=(DATA.index // 3 + 2**24).astype("float32")), "single precision"),
+        ("y ~ f", "gaussian", DATA.assign(f=pd.to_datetime(DATA["k"], unit="D").dt.date), "'f' holds dates"),
+        ("f ~ x", "bernoulli", DATA, "'a' is modelled against all the others"),
+        ("f ~ 0 + x", "cumulative", DATA.assign(f=np.resize(["low", "mid", "high"], 42)), "'high', 'low', 'mid'"),
+        ("f ~ 0 + x", "sratio", DATA.assign(f=np.resize(["1 no", "2 some", "10 all"], 42)), "alphabetically"),
+        ("y ~ I((x > 0) + (w > 0))", "gaussian", DATA, "Between booleans, + means 'or'"),
+    ],
+)
+def test_where_bambis_reading_may_surprise_it_is_named(formula, family, data, cause):
+    with pytest.warns(UserWarning, match=re.escape(cause)):
+        lm.Model(formula, data, family=family)
+
+
+@pytest.mark.parametrize("levels", [["a", "b", "c"], ["1 low", "2 mid", "3 high"], [2, 10, 30]])
+@pytest.mark.filterwarnings("error")
+def test_numbered_or_lettered_levels_have_an_order(levels):
+    model = lm.Model("f ~ 0 + x", DATA.assign(f=np.resize(levels, 42)), family="cumulative")
+    assert list(model.design.outcome.coding.levels) == levels

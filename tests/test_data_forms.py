@@ -12,6 +12,7 @@ import pytest
 from helpers import grouped_data, log_likelihood, posterior_at
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 import latentmundlak as lm
 
@@ -78,6 +79,10 @@ LABELS = {
     "period": lambda g: days(g).dt.to_period("D"),
     "unused levels": lambda g: g.astype(pd.CategoricalDtype(range(40, -3, -1))),
     "ordered": lambda g: g.astype(pd.CategoricalDtype(range(40, -3, -1), ordered=True)),
+    "partly labelled": lambda g: g.astype(pd.CategoricalDtype(range(12), True)).cat.rename_categories({2: "two"}),
+    "duration": lambda g: pd.to_timedelta(g, unit="D"),
+    "long integers": lambda g: g.map(lambda label: 10**25 + label),
+    "long decimals": lambda g: (g + 2**60).map(decimal.Decimal),
     "mixed levels": lambda g: g.astype(object).mask(g == 3, "three").astype("category"),
 }
 INDEXES = {
@@ -111,12 +116,14 @@ FORMS = {
     "unused factor levels": lambda data: data.assign(f=pd.Categorical(data["f"], ["c", "_", "b", "a"])),
     "small time": lambda data: data.assign(t=data["t"].astype("uint8")),
     "years": lambda data: data.assign(t=data["t"] + 1990.0),
+    "months": lambda data: data.assign(t=pd.period_range("2020-11", periods=5, freq="M")[data["t"]]),
     "nullable": lambda data: data.convert_dtypes(),
     "arrow": lambda data: pyarrow.Table.from_pandas(data).to_pandas(types_mapper=pd.ArrowDtype),
     "arrow table": pyarrow.Table.from_pandas,
     "polars": lambda data: polars.from_pandas(data).with_columns(
         polars.col("o").cast(str).cast(polars.Enum(["low", "mid", "high"]))
     ),
+    "lazy polars": lambda data: FORMS["polars"](data).lazy(),
     "unused columns": lambda data: data.assign(junk=[[1]] * len(data), gaps=np.nan).rename(columns={"gaps": 0}),
 }
 
@@ -126,6 +133,17 @@ FORMS = {
 def test_each_form_in_each_kind_of_model(form):
     for formula in FORMULAS:
         assert_same_model(model_of(formula, form(CLEAN)), formula)
+
+
+def effects_of(data):
+    model = model_of(LATENT, data)
+    return model.effects(posterior_at(model, point_of(model), draws=8))[["mean", "sd"]]
+
+
+@property_test
+@given(st.sampled_from(list(FORMS)), st.permutations(range(len(CLEAN))))
+def test_each_form_has_the_same_effects(form, order):
+    pd.testing.assert_frame_equal(effects_of(FORMS[form](CLEAN.iloc[order])), effects_of(CLEAN))
 
 
 @property_test
@@ -187,6 +205,21 @@ def test_two_level_text_is_an_indicator():
 def test_small_integers_do_not_overflow():
     model = lm.Model("y ~ I(t**2)", CLEAN.assign(t=(30 * CLEAN["t"]).astype("int8")))
     np.testing.assert_array_equal(model.design.outcome.predictors["mu"].terms[1].plug_in[:, 0], 900 * CLEAN["t"] ** 2)
+
+
+@pytest.mark.parametrize("term", ["I(t**2)", "I(t * n)", "t:n", "square(t)", "pow(t, 2)", "I(1 / (t + 1)**-2 - 1)"])
+def test_large_integers_do_not_overflow(term):
+    data = CLEAN.assign(t=10**10 * CLEAN["t"], n=10**10 * CLEAN["t"])
+    column = lm.Model(f"y ~ {term}", data).design.outcome.predictors["mu"].terms[1].plug_in[:, 0]
+    np.testing.assert_allclose(column, 1e20 * CLEAN["t"] ** 2)
+
+
+@pytest.mark.parametrize("categorical", [None, "g"])
+def test_long_identifiers_stay_apart_beside_a_gap(categorical):
+    data = CLEAN.assign(g=(CLEAN["g"] + 2**60).astype("Int64").mask(CLEAN.index == 5))
+    with pytest.warns(UserWarning, match="Dropped 1 of"):
+        model = lm.Model("y ~ (1|g)", data, dropna=True, categorical=categorical)
+    assert list(model.design.sample.grouping(("g",)).labels) == [str(2**60 + label) for label in range(12)]
 
 
 # Units and origins
@@ -276,6 +309,78 @@ def test_new_dates_match_across_types(training, new):
     np.testing.assert_allclose(found, predicted(CLEAN, CLEAN)[ROWS])
 
 
+RESPELT = {
+    "zeros lost": ("{:03d}".format, int),
+    "zeros gained": (int, "{:03d}".format),
+    "text of a float": ("{:.1f}".format, int),
+    "single precision": (lambda label: float(np.float32(label / 10)), lambda label: label / 10),
+    "bytes": (b"s%d".__mod__, "s{}".format),
+    "bool": (lambda label: label > 5, lambda label: int(label > 5)),
+    "long": (lambda label: 2**60 + label, lambda label: str(2**60 + label)),
+    "zone gained": (days, lambda label: days(label).tz_localize("Asia/Tokyo")),
+    "zone lost": (lambda label: days(label).tz_localize("Asia/Tokyo"), days),
+    "other zone": (
+        lambda label: days(label).tz_localize("UTC"),
+        lambda label: days(label).tz_localize("UTC").tz_convert("America/Lima"),
+    ),
+    "period": (lambda label: pd.Period("2020-01", "M") + label, lambda label: pd.Timestamp(2020, label + 1, 1)),
+    "duration": (lambda label: pd.Timedelta(days=label), "{} days".format),
+}
+
+
+@pytest.mark.parametrize(("old", "new"), RESPELT.values(), ids=RESPELT)
+def test_a_label_that_a_file_respelt_is_the_fitted_group(old, new):
+    training = CLEAN.assign(g=CLEAN["g"].map(old))
+    found = predicted(training, CLEAN.assign(g=CLEAN["g"].map(new)).iloc[ROWS])
+    np.testing.assert_allclose(found, predicted(training, training)[ROWS])
+
+
+@pytest.mark.parametrize(
+    ("training", "new", "cause"),
+    [
+        (CLEAN["g"] + 2**60, float(2**60), "more digits than a float holds"),
+        (CLEAN["g"].map(lambda label: "0" * (label + 1) + "7"), 7, "could be any of"),
+    ],
+)
+def test_a_new_label_that_could_be_several_groups_is_refused(training, new, cause):
+    with pytest.raises(lm.ModelError, match=cause):
+        predicted(CLEAN.assign(g=training), CLEAN.assign(g=new))
+
+
+def test_a_lag_in_new_data_counts_the_fitted_steps():
+    model = lm.Model("y ~ lag(within(y, g, True), g, t) + (1|g)", FORMS["months"](CLEAN))
+    with pytest.raises(lm.ModelError, match="same steps as in the training data"):
+        model.predict(posterior_at(model, point_of(model), draws=2), data=CLEAN[["g"]].assign(t=700))
+
+
+OWN = {"cube": lambda x: x**3, "zscore": stats.zscore, "rank": stats.rankdata, "pd": pd, "order": ["c", "a", "b"]}
+
+
+def means_of(term, new=None):
+    model = lm.Model(f"y ~ {term}", CLEAN, extra_namespace=OWN)
+    idata = posterior_at(model, point_of(model), draws=2)
+    return model.predict(idata, data=new, inplace=False).posterior["mu"][0, 0].to_numpy()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        *["I(x - np.mean(x))", "I(x > np.median(x))", "(I(x / np.max(x))|g)", "within(I(x - np.mean(x)), gr=g)"],
+        *["binary(f)", "binary(f, 'a')", "I(o > 'low')", "C(f, levels=order)", "S(f)", "cube(x)", "offset(log(10))"],
+    ],
+)
+def test_a_call_keeps_its_fitted_meaning_in_new_rows(term):
+    rows = CLEAN.index[(CLEAN["f"] != "a") & (CLEAN["o"] != "low")]
+    np.testing.assert_allclose(means_of(term, CLEAN.loc[rows].astype({"o": str})), means_of(term)[rows])
+
+
+@pytest.mark.parametrize("term", ["zscore(x)", "rank(x)", "pd.qcut(x, 3)", "np.cumsum(x)"])
+def test_a_call_that_looks_at_other_rows_predicts_only_the_training_rows(term):
+    np.testing.assert_allclose(means_of(term, CLEAN), means_of(term))
+    with pytest.raises(lm.ModelError, match=re.escape(f"{term} depends on all the rows")):
+        means_of(term, CLEAN.iloc[ROWS])
+
+
 def test_a_fitted_group_keeps_its_latent_mean_under_another_label_type():
     model = model_of(LATENT, CLEAN)
     idata = posterior_at(model, point_of(model), draws=4)
@@ -295,6 +400,8 @@ def test_a_fitted_group_keeps_its_latent_mean_under_another_label_type():
         (lambda new: new.assign(x=np.inf), "infinite in rows 30, 2"),
         (lambda new: new.assign(x="1,5"), "'x' of the new data must be numeric"),
         (lambda new: new.assign(g=new["g"].str.upper() + " "), "only by case or surrounding spaces"),
+        (lambda new: new.assign(x=days(new["t"])), "'x' of the new data must be numeric"),
+        (lambda new: new.assign(g=" "), "look like missing values"),
         (lambda new: new[:0], "does not contain any observation"),
     ],
 )

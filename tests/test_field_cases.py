@@ -1,7 +1,9 @@
-"""Kinds of fault that users of other packages have met, as far as they show before sampling."""
+"""Kinds of fault that users of other packages have met. Those of prediction and recovery are in their own files."""
 
 import itertools
+import tracemalloc
 
+import arviz
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -86,6 +88,19 @@ def test_imputation_keeps_every_row_under_any_name(name):
     assert log_likelihood(renamed, point_of(renamed)) == pytest.approx(log_likelihood(plain, point_of(plain)))
 
 
+def test_gaps_in_outcome_and_predictor_leave_a_prediction_per_row_and_scores_for_the_observed():
+    data = grouped_data([1] * 12)
+    data.loc[[0, 1, 2], "y"] = data.loc[[2, 7], "x"] = np.nan
+    model = lm.Model("y | mi() ~ mi(x)", data)
+    idata = posterior_at(model, ME | {"mi(x)": 0.7}, draws=20)
+    model.predict(idata, kind="response")
+    model.compute_log_likelihood(idata)
+    drawn, observed = idata["posterior_predictive"]["y"], idata["observed_data"]["y"]
+    assert drawn.sizes["__obs__"] == 12 and np.isfinite(drawn).all()
+    np.testing.assert_array_equal(observed, data["y"][3:])
+    assert list(idata["log_likelihood"]["__obs__"]) == list((drawn - observed)["__obs__"]) == list(range(3, 12))
+
+
 @pytest.mark.parametrize("dropna", [False, True])
 @pytest.mark.parametrize("bare", ["‸x:z", "‸x", "I(‸x**2)", "(0 + ‸x|g)", "between(‸x, gr=g)", "I(mi(x) * ‸x)"])
 def test_a_bare_column_beside_its_imputation_is_refused(bare, dropna):
@@ -157,6 +172,39 @@ def test_a_varying_slope_alone_enters_the_predictor(term, latent):
 
 
 # Groups
+
+
+def peak_bytes(groups):
+    data = grouped_data([5] * groups)[["y", "x", "g"]]
+    tracemalloc.start()
+    try:
+        model = lm.Model("y ~ x + latent(x, gr=g) + (1|g)", data)
+        model.build()
+        idata = posterior_at(model, point_of(model), draws=2)
+        model.predict(idata, data=data)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_grows_with_rows_plus_groups():
+    small, large = peak_bytes(10_000), peak_bytes(40_000)
+    assert large < 4.5 * small
+    assert large < 100 * 8 * 200_000  # a hundred numbers a row; a rows-by-groups matrix has 40,000
+
+
+@pytest.mark.parametrize("by", [None, "g"])
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+def test_pareto_k_stays_usable_with_a_latent_mean_of_pairs(by):
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(30), 2)
+    trait, intercept = rng.normal(size=(2, 30))[:, g]
+    x = rng.normal(trait)
+    data = pd.DataFrame({"g": g, "x": x, "y": rng.normal(x + 3 * trait + intercept)})
+    model = lm.Model("y ~ x + latent(x, gr=g) + (1|g)", data)
+    idata = model.fit(random_seed=1, progressbar=False)
+    model.compute_log_likelihood(idata)
+    given_latent_values = arviz.loo(idata, pointwise=True)
+    assert model.loo(idata, by=by).pareto_k.max() < 0.7 < given_latent_values.pareto_k.max()
 
 
 def test_singletons_are_kept_and_shrunk_most():

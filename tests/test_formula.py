@@ -1,6 +1,7 @@
 """The formula language: its grammar as a table, its errors, its limits, and fuzzing."""
 
 import re
+import time
 import warnings
 
 import numpy as np
@@ -115,6 +116,8 @@ ERRORS = {
     "y ~ poly(x, 2, raw=‸TRUE)": "Write R's TRUE as True",
     "y ~ bs(x, knots=‸c(0, 1))": "extra_namespace",
     "y ~ ‸factor(f)": "C(x)",
+    "y ~ ‸relevel(f, ref='b')": "T(x, ref='level')",
+    "y ~ ‸log(s, n)": "log(x) / log(b)",
     "y ~ 0 + ‸Intercept + x": "center_predictors=False",
     "y | ‸weights(s) ~ x": "weighted(y, w)",
     "y | ‸trails(n) ~ x": "Did you mean 'trials'?",
@@ -163,6 +166,19 @@ def test_idle_text_keeps_bambis_meaning_with_a_warning(formula):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize(
+    ("term", "advice", "values"),
+    [
+        ("I(-x**2)", "Write -(a**b)", DATA["x"] ** 2),
+        ("I(0 < x < 1)", "(a < x) * (x < b)", DATA["x"] <= 0),
+    ],
+)
+def test_bambis_order_of_operations_is_kept_and_named(term, advice, values):
+    with pytest.warns(UserWarning, match=re.escape(advice)):
+        model = lm.Model(f"y ~ {term}", DATA)
+    np.testing.assert_allclose(model.design.outcome.predictors["mu"].terms[1].plug_in[:, 0], values)
+
+
 def many(count, separator="+"):
     return separator.join(f"x{index}" for index in range(count))
 
@@ -187,9 +203,11 @@ LIMITS = {
 
 
 @pytest.mark.parametrize(("formula", "limit"), LIMITS.values(), ids=LIMITS)
-def test_limits(formula, limit):
+def test_limits_refuse_within_a_second(formula, limit):
+    start = time.thread_time()
     with pytest.raises(lm.ModelError, match=limit):
         lm.Model(formula, DATA)
+    assert time.thread_time() - start < 1
 
 
 def test_the_largest_formula_is_accepted():

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from latentmundlak.design.frame import as_levels
+from latentmundlak.design.frame import as_levels, too_long_for_floats
 from latentmundlak.errors import ModelError, listing, warn
 
 _MISSING_WORDS = frozenset({"", ".", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "<na>"})
@@ -67,23 +67,57 @@ def check_labels(column: pd.Series, name: str, is_declared: bool) -> None:
 
 
 def check_new_labels(column: pd.Series, known: pd.Index, name: str) -> None:
-    """Refuse a label that would make a new group out of a fitted one."""
-    if (labels := _text_labels(column)) is None or not types.is_string_dtype(known):
+    """Refuse a label that would make a new group out of a fitted one, or out of gaps."""
+    texts = pd.Index([label for label in column.unique() if isinstance(label, str)], dtype=str)
+    unseen = texts[known.get_indexer(texts) < 0]
+    if unseen.empty:
         return
-    unseen = labels.difference(known)
-    if len(unseen) and (is_alike := _folded(unseen).isin(_folded(known.astype(str)))).any():
+    if types.is_string_dtype(known) and (is_alike := _folded(unseen).isin(_folded(known.astype(str)))).any():
         raise ModelError(
             f"The labels {listing(unseen[is_alike])} of {name!r} in the new data differ from fitted ones only by case "
             "or surrounding spaces. Spell them as in the training data, or give new groups distinct labels."
+        )
+    if len(gaps := unseen[unseen.str.strip().isin(_GAP_LABELS)]):
+        raise ModelError(
+            f"{name!r} of the new data has the labels {listing(gaps)} in rows {_rows_with(column, gaps)}, which look "
+            "like missing values. Fill them in; each new group needs a label of its own."
         )
 
 
 def check_exact_labels(column: pd.Series, name: str) -> None:
     """Long identifiers become floats when a column has a gap, and neighbours then merge."""
-    if column.dtype.kind == "f" and (is_long := np.isfinite(column) & (column.abs() >= 2**53)).any():
+    if (is_long := too_long_for_floats(column)).any():
         raise ModelError(
             f"The labels of {name!r} in rows {listing(column.index[is_long])} have more digits than a float holds, so "
             f"different groups may have merged. Read them as text, for example with read_csv(dtype={{{name!r}: str}})."
+        )
+
+
+def check_single_precision(column: pd.Series, name: str) -> None:
+    """Stata's default type holds seven digits. Whether identifiers merged cannot be seen any more."""
+    if column.dtype.kind == "f" and column.dtype.itemsize == 4 and too_long_for_floats(column, bits=24).any():
+        warn(
+            f"The labels of {name!r} have more digits than single precision holds, so different groups may have "
+            "merged. Store them as integers or text from the start."
+        )
+
+
+def check_not_dates(column: pd.Series, name: str) -> None:
+    if column.cat.categories.inferred_type in ("date", "time"):
+        warn(
+            f"{name!r} holds dates or times of day, which are taken as {len(column.cat.categories)} labels. For a "
+            f"trend, convert it to a number. If these are labels, write C({name})."
+        )
+
+
+def check_order(levels: pd.Index, name: str) -> None:
+    """Text has no order of its own, unless it is numbered or lettered."""
+    if len(levels) < 3 or not types.is_string_dtype(levels) or (text := levels.astype(str)).str.len().max() == 1:
+        return
+    if not pd.to_numeric(text.str.extract(r"^(-?\d+)", expand=False)).is_monotonic_increasing:
+        warn(
+            f"{name!r} has no order of its own, so its levels are taken alphabetically: {listing(levels, 10)}. "
+            "Give their order with pandas.Categorical(..., categories=[...], ordered=True)."
         )
 
 

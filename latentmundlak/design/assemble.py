@@ -9,18 +9,13 @@ from formulae.environment import Environment
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design import checks
-from latentmundlak.design.ambiguity import check_new_labels
 from latentmundlak.design.correlations import correlation_blocks
 from latentmundlak.design.families import coding_of
 from latentmundlak.design.frame import (
-    as_levels,
-    as_numbers,
     as_pandas,
-    cleaned,
-    relabelled,
 )
 from latentmundlak.design.identification import check_special_terms
-from latentmundlak.design.intake import training_frame, used_as_labels
+from latentmundlak.design.intake import new_frame, training_frame
 from latentmundlak.design.missing import complete_rows
 from latentmundlak.design.names import check_response_names, error_at
 from latentmundlak.design.parameter_names import separate_names
@@ -70,19 +65,8 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
 
 def new_sample(design: Design, data: Any) -> Sample:
     """New rows, with labels in the types that the training data has."""
-    training = design.sample
-    frame = cleaned(as_pandas(data), design.columns())
-    labels = used_as_labels(variable.spec for variable in design.variables.values())
-    for name in (name for name in design.columns() if name in frame.columns):
-        known = training.frame[name]
-        if name in labels or isinstance(known.dtype, pd.CategoricalDtype):
-            frame[name] = relabelled(frame[name], as_levels(known).categories)
-            if isinstance(known.dtype, pd.CategoricalDtype):
-                frame[name] = frame[name].astype("category")
-                check_new_labels(frame[name], known.cat.categories, name)
-        elif isinstance(frame[name].dtype, pd.CategoricalDtype):
-            frame[name] = as_numbers(frame[name], f"The column {name!r} of the new data", len(frame))
-    return Sample(frame, training.env, training)
+    training, specs = design.sample, [variable.spec for variable in design.variables.values()]
+    return Sample(new_frame(specs, as_pandas(data), training.frame[design.columns()]), training.env, training)
 
 
 def _training_sample(specs: dict[str, VariableSpec], data: pd.DataFrame, env: Environment, options: Options) -> Sample:

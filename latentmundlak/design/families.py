@@ -4,18 +4,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from bambi import Family
 from formulae.terms.call_resolver import LazyCall, LazyVariable
 from formulae.transforms import Proportion
 
 from latentmundlak import adapter
+from latentmundlak.design.ambiguity import check_order
 from latentmundlak.design.frame import as_levels
 from latentmundlak.design.missing import selected_rows
 from latentmundlak.design.names import error_at, function_of
 from latentmundlak.design.responses import BOUND_COLUMNS, LEVELLED_SHAPES, Coding
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.units import observed_rows
-from latentmundlak.errors import listing
-from latentmundlak.formula.calls import column_names
+from latentmundlak.errors import listing, warn
+from latentmundlak.formula.calls import Lazy, column_names
 from latentmundlak.formula.variables import VariableSpec
 
 
@@ -39,19 +41,34 @@ def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any
     if shape == "binary":
         return Coding(family, shape, *_binary_levels(spec, values, reference))
     if shape in LEVELLED_SHAPES:
-        return Coding(family, shape, as_levels(values).categories)
+        coding = Coding(family, shape, as_levels(values).categories)
+        if coding.is_ordinal and isinstance(lazy, LazyVariable) and not _is_ordered(spec, sample):
+            check_order(coding.levels, spec.name)
+        return coding
     if shape in ("multinomial", "multivariate"):
-        if np.ndim(raw) != 2:
-            raise error_at(lazy, f"The {family.name} family needs a response such as counts(a, b, c).")
-        names = column_names(lazy) if all(isinstance(a, LazyVariable) for a in getattr(lazy, "args", [0])) else []
-        return Coding(family, shape, pd.Index(names if len(names) == raw.shape[1] else map(str, range(raw.shape[1]))))
+        return Coding(family, shape, _column_levels(lazy, raw, family))
+    return Coding(family, shape, None, None, *_wrapping(lazy, raw, sample))
+
+
+def _is_ordered(spec: VariableSpec, sample: Sample) -> bool:
+    return spec.name in sample.frame.columns and getattr(sample.frame[spec.name].dtype, "ordered", False)
+
+
+def _column_levels(lazy: Lazy, raw: Any, family: Family) -> pd.Index:
+    if np.ndim(raw) != 2:
+        raise error_at(lazy, f"The {family.name} family needs a response such as counts(a, b, c).")
+    names = column_names(lazy) if all(isinstance(a, LazyVariable) for a in getattr(lazy, "args", [0])) else []
+    return pd.Index(names if len(names) == raw.shape[1] else map(str, range(raw.shape[1])))
+
+
+def _wrapping(lazy: Lazy, raw: Any, sample: Sample) -> tuple[str | None, tuple[str, ...]]:
+    """Which of Bambi's calls wraps the response, and the sides on which that bounds it."""
     metadata = getattr(function_of(lazy, sample.env), "__metadata__", {}) if isinstance(lazy, LazyCall) else {}
     wrapper = metadata.get("kind")
     if wrapper == "censored" and (raw[:, -1] == 2).any():
         raise error_at(lazy, "Interval censoring is not supported: the status is 'left', 'none' or 'right'.")
     is_cut = wrapper in ("truncated", "constrained")
-    sides = tuple(side for side, column in BOUND_COLUMNS.items() if is_cut and np.isfinite(raw[:, column]).any())
-    return Coding(family, shape, wrapper=wrapper, bounded_sides=sides)
+    return wrapper, tuple(side for side, place in BOUND_COLUMNS.items() if is_cut and np.isfinite(raw[:, place]).any())
 
 
 def _usual_family(spec: VariableSpec, values: Any, sample: Sample) -> str:
@@ -65,8 +82,7 @@ def _usual_family(spec: VariableSpec, values: Any, sample: Sample) -> str:
         return "bernoulli" if is_two_valued else "gaussian"
     if len(values.categories) == 2:
         return "bernoulli"
-    is_ordered = spec.name in sample.frame.columns and getattr(sample.frame[spec.name].dtype, "ordered", False)
-    return "cumulative" if is_ordered else "categorical"
+    return "cumulative" if _is_ordered(spec, sample) else "categorical"
 
 
 def _binary_levels(spec: VariableSpec, values: Any, reference: str | None) -> tuple[pd.Index, Any]:
@@ -84,6 +100,11 @@ def _binary_levels(spec: VariableSpec, values: Any, reference: str | None) -> tu
             raise error_at(lazy, f"A Bernoulli {spec.name} needs two values, but it has {listing(levels)}.")
         return levels, levels[1]
     if isinstance(values, pd.Categorical):
+        if len(levels) > 2:
+            warn(
+                f"{spec.name} has the levels {listing(levels)}, so {levels[0]!r} is modelled against all the others. "
+                f"To choose the level, write {spec.name}['level'] ~ ..."
+            )
         return levels, levels[0]  # as in Bambi
     if not np.isin(levels, (0, 1)).all():
         raise error_at(lazy, f"Numeric response must be all 0 and 1 for 'bernoulli' family, not {listing(levels)}.")

@@ -1,7 +1,7 @@
 """Turns data as people hold it into plain pandas columns."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -11,13 +11,14 @@ import pandas as pd
 import pyarrow
 from pandas.api import types
 
+from latentmundlak.design.labels import label_text, places_among
 from latentmundlak.errors import ModelError, listing, near_miss
 
 
 def as_pandas(data: Any) -> pd.DataFrame:
     if not isinstance(data, pd.DataFrame):
         try:
-            data = narwhals.from_native(data, eager_only=True).to_pandas()
+            data = narwhals.from_native(data).lazy().collect().to_pandas()
         except TypeError:
             raise ModelError(
                 f"'data' must be a pandas DataFrame, or a Polars or Arrow table, not {type(data).__name__}."
@@ -27,7 +28,9 @@ def as_pandas(data: Any) -> pd.DataFrame:
     return data
 
 
-def cleaned(data: pd.DataFrame, used: Iterable[str], categorical: Iterable[str] = ()) -> pd.DataFrame:
+def cleaned(
+    data: pd.DataFrame, used: Iterable[str], categorical: Iterable[str] = (), labels: Container[str] = ()
+) -> pd.DataFrame:
     """A new frame whose used columns have NumPy dtypes or are categorical. The caller's is not changed."""
     frame, categorical = data.copy(deep=False), list(categorical)
     for name in categorical:
@@ -36,10 +39,28 @@ def cleaned(data: pd.DataFrame, used: Iterable[str], categorical: Iterable[str] 
     for name in dict.fromkeys([*used, *categorical]):
         if name in frame.columns:
             if isinstance(frame[name], pd.DataFrame):
-                raise ModelError(f"The data has several columns named {name!r}. Rename or drop all but one.")
-            column = _plain(frame[name], name)
+                raise ModelError(
+                    f"The data has several columns named {name!r}, or levels of names. Give each its own name."
+                )
+            column = (_plain_labels if name in labels or name in categorical else _plain)(frame[name], name)
             frame[name] = column.astype("category") if name in categorical else column
     return frame
+
+
+def _plain_labels(column: pd.Series, name: str) -> pd.Series:
+    """Whole numbers that a float would round, because of a gap or their length, are kept as text."""
+    plain = _plain(column, name)
+    if too_long_for_floats(plain).any() and types.infer_dtype(column) in ("integer", "integer-na", "decimal"):
+        return _plain(column.astype(object).map(str, na_action="ignore"), name)
+    return plain
+
+
+def too_long_for_floats(column: pd.Series, bits: int = 53) -> np.ndarray:
+    """The rows with a float so large that its neighbours among the whole numbers round to it."""
+    if column.dtype.kind != "f":
+        return np.zeros(len(column), dtype=bool)
+    values = column.to_numpy(dtype=float, na_value=np.nan)
+    return np.isfinite(values) & (np.abs(values) >= 2**bits)
 
 
 def _plain(column: pd.Series, name: str) -> pd.Series:
@@ -84,41 +105,26 @@ def _from_objects(column: pd.Series, name: str) -> pd.Series:
     return pd.Series(categories.reorder_categories(categories.categories.sort_values()), column.index)
 
 
-def label_text(value: Any) -> str:
-    """One spelling for a label, whether it is held as 1, 1.0 or "1"."""
-    if isinstance(value, pd.Timestamp) and value == value.normalize():
-        return str(value.date())
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
 def as_levels(values: Any) -> pd.Categorical:
     """Values as codes of the levels that occur: in their own order if they have one, otherwise sorted."""
-    if not isinstance(getattr(values, "dtype", None), pd.CategoricalDtype):
-        return pd.Categorical(values, ordered=True)
-    levels = values.array if isinstance(values, pd.Series) else pd.Categorical(values)
+    levels = pd.Categorical(values)
     occurs = np.bincount(levels.codes.astype(np.intp) + 1, minlength=len(levels.categories) + 1)[1:] > 0
     if not occurs.all():
         levels = levels.set_categories(levels.categories[occurs])
     if levels.ordered or levels.categories.is_monotonic_increasing:
         return levels.as_ordered()
-    return levels.reorder_categories(levels.categories.sort_values(), ordered=True)
+    key = (lambda labels: labels.map(str)) if levels.categories.inferred_type.startswith("mixed") else None
+    return levels.reorder_categories(levels.categories.sort_values(key=key), ordered=True)
 
 
 def relabelled(column: pd.Series, known: pd.Index) -> pd.Series:
     """`column` with each label that is one of `known` in another type replaced by the known one."""
     levels = pd.Categorical(column)
-    if levels.categories.dtype == known.dtype:
+    if levels.categories.dtype == known.dtype and known.dtype.kind not in "fO":
         return column
-    if isinstance(known, pd.DatetimeIndex):
-        keys = pd.to_datetime(levels.categories.astype(str), errors="coerce", format="ISO8601", utc=bool(known.tz))
-        found = known.get_indexer(keys)
-    elif types.is_numeric_dtype(known) and not types.is_bool_dtype(known):
-        found = known.get_indexer(pd.to_numeric(levels.categories, errors="coerce"))
-    else:
-        spellings = {label_text(label): index for index, label in enumerate(known)}
-        found = np.array([spellings.get(label_text(label), -1) for label in levels.categories.tolist()], dtype=int)
-    labels = [known[index] if index >= 0 else old for old, index in zip(levels.categories, found, strict=True)]
-    return pd.Series(np.array([*labels, np.nan], dtype=object)[levels.codes], column.index).infer_objects()
+    found = places_among(levels.categories, known, column.name)
+    labels = np.where(found >= 0, known.astype(object).to_numpy()[found], levels.categories.astype(object).to_numpy())
+    return pd.Series(np.append(labels, np.nan)[levels.codes], column.index, dtype=object).infer_objects()
 
 
 def as_numbers(values: Any, what: str, size: int) -> np.ndarray:

@@ -33,6 +33,16 @@ _R_HINTS = {
     "gp": "hsgp(x, m=10, c=2)",
     "ifelse": "np.where(test, yes, no)",
     "mean": "between(x, gr=g)",
+    "ave": "between(x, gr=g)",
+    "ns": "bs(x, df=5)",
+    "relevel": "T(x, ref='level')",
+    "interaction": "a:b",
+    "gr": "the grouping factor alone, as in (1|g)",
+    "ar": "lag(within(y, gr=g, latent=True), gr=g, time=t)",
+    "pmax": "np.maximum(a, b)",
+    "pmin": "np.minimum(a, b)",
+    **{name: f"np.{name}(x)" for name in ("round", "floor", "sign", "median")},
+    "sd": "np.std(x)",
 }
 
 
@@ -85,6 +95,8 @@ def check_no_r_vector(expression: Lazy) -> None:
 def _hint(name: str, data: pd.DataFrame) -> str:
     if name in data.index.names:
         return " It is in the index; pass data.reset_index()."
+    if name in map(str, data.columns):
+        return " That column's name is not text; pass data.rename(columns=str)."
     if name == "Intercept":
         return " For an intercept without centring, pass center_predictors=False."
     if len(data.columns) == 1:
@@ -102,8 +114,9 @@ def check_response_names(response: ResponseSpec, data: pd.DataFrame, env: Enviro
     for predictor in response.predictors():
         parameters = response.parameters if isinstance(predictor, NonlinearSpec) else ()
         for lazy in predictor.expressions():
-            for name in set(column_names(lazy)).intersection(response.parameters).difference(parameters, data.columns):
-                raise error_at(lazy, f"{name!r} is a parameter, which a linear formula cannot use. Pass nl=True.")
+            for name in column_names(lazy):
+                if name in response.parameters and name not in parameters and name not in data.columns:
+                    raise error_at(lazy, f"{name!r} is a parameter, which a linear formula cannot use. Pass nl=True.")
             _check_names(lazy, data, env, parameters)
     index = [LazyVariable(response.additions.index)] if response.additions.index else []
     for lazy in (response.expression, *response.additions.expressions(), *response.factor_expressions(), *index):

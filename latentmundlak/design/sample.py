@@ -13,6 +13,7 @@ from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.frame import as_levels, as_numbers
 from latentmundlak.design.groups import Grouping
+from latentmundlak.design.lags import previous_values
 from latentmundlak.design.names import check_no_r_vector, error_at
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, exact_text
@@ -53,15 +54,22 @@ class Sample:
         return listing(self.frame.index[rows])
 
     def column(self, name: str) -> pd.Series:
-        """The column with a plain index. Its levels are sorted, and are those that occur."""
+        """The column with a plain index. Its levels are in order, and are those that occur in the training rows."""
 
         def prepared() -> pd.Series:
             column = self.frame[name]
             if isinstance(column.dtype, pd.CategoricalDtype):
-                return pd.Series(as_levels(column), name=name)
+                return pd.Series(self._in_training_order(as_levels(column), name), name=name)
             return column.reset_index(drop=True)
 
         return self.cached(("column", name), prepared)
+
+    def _in_training_order(self, levels: pd.Categorical, name: str) -> pd.Categorical:
+        """So that `o > 'low'` means the same in new rows."""
+        if not self.is_new or name not in self.training.frame or self.training.frame[name].dtype != "category":
+            return levels
+        known = self.training.column(name).cat.categories
+        return levels.set_categories(known) if (known.get_indexer(levels.categories) >= 0).all() else levels
 
     def gaps(self, name: str) -> np.ndarray:
         """The rows in which a column is missing."""
@@ -152,62 +160,7 @@ class Sample:
 
     def previous(self, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
         """The latest earlier value of `x` in each row's group, and how many time steps ago. With none: 0 and inf."""
-        return self.cached(("previous", lag.group, lag.time, exact_text(x)), lambda: self._previous(lag, x))
-
-    def _previous(self, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
-        assert lag.group is not None and lag.time is not None
-        keys = [*lag.group, lag.time]
-        self.require(keys)
-        histories = [history for sample in dict.fromkeys([self.training, self]) if (history := sample._history(lag, x))]
-        if not histories:
-            raise error_at(lag, f"{x} is missing in every row that has a group and a time.")
-        stacked = pd.concat([sample.frame[keys].astype(object) for sample in (self, *histories)], ignore_index=True)
-        events = pd.DataFrame(
-            {
-                "group": stacked.groupby(list(lag.group), sort=False, dropna=False).ngroup(),
-                "time": np.concatenate([sample._times(lag) for sample in (self, *histories)]),
-            }
-        )
-        now, past = events[: self.size].dropna(), events[self.size :].reset_index(drop=True)
-        past = past.assign(source=past.index, since=past["time"]).sort_values("time", kind="stable")
-        found = pd.merge_asof(
-            now.reset_index().sort_values("time"), past, on="time", by="group", allow_exact_matches=False
-        ).dropna()
-        values = np.vstack([history.dummies(x) for history in histories])
-        columns, gaps = np.zeros((self.size, values.shape[1])), np.full(self.size, np.inf)
-        columns[found["index"]] = values[found["source"].astype(int)]
-        gaps[found["index"]] = found["time"] - found["since"]
-        return columns, gaps
-
-    def _history(self, lag: Special, x: Lazy) -> Sample | None:
-        """The rows in which `x` and its time are known."""
-        assert lag.group is not None and lag.time is not None
-        keys = [*lag.group, lag.time]
-        names = [name for name in (*keys, *column_names(x)) if name in self.training.frame.columns]
-
-        def history() -> Sample | None:
-            if not set(names) <= set(self.uncut.columns) or (known := self.uncut.dropna(subset=names)).empty:
-                return None
-            repeats = self.uncut.duplicated(keys, keep=False) & self.uncut[keys].notna().all(axis=1)
-            if repeats.any() and not self.is_new:
-                raise error_at(
-                    lag,
-                    f"{lag} needs one row per group and time, but rows {listing(self.uncut.index[repeats])} repeat "
-                    f"one, first {listing(self.uncut[keys][repeats.to_numpy()].iloc[0])}. Remove or average them.",
-                )
-            return Sample(known, self.env, self.training._history(lag, x) if self.is_new else None)
-
-        return self.cached(("history", *keys, exact_text(x)), history)
-
-    def _times(self, lag: Special) -> np.ndarray:
-        assert lag.time is not None
-        column, what = self.frame[lag.time], f"The time {lag.time!r} of {lag}"
-        if column.dtype.kind in "mM":
-            raise error_at(lag, f"{what} holds dates. Number the occasions, so that one step is one lag.")
-        times = as_numbers(column, what, self.size)
-        if (is_odd := times % 1 > 0).any():
-            raise error_at(lag, f"{what} must count whole steps; it does not in rows {self.row_labels(is_odd)}.")
-        return times
+        return self.cached(("previous", lag.group, lag.time, exact_text(x)), lambda: previous_values(self, lag, x))
 
 
 def _no_plug_in(special: Special) -> Any:
@@ -230,7 +183,7 @@ class Rows:
     """Some rows of a sample, in the shape in which formulae reads a data frame."""
 
     def __init__(self, sample: Sample, selected: np.ndarray | None) -> None:
-        self.sample, self.selected = sample, selected
+        self.sample, self.selected, self.is_new = sample, selected, sample.is_new
         self.size = sample.size if selected is None else len(selected)
         self.shape, self.index = (self.size,), pd.RangeIndex(self.size)
 

@@ -6,14 +6,16 @@ import operator
 from typing import Any
 
 from formulae import expr
-from formulae.terms.call_resolver import CallResolver, LazyOperator, LazyVariable
+from formulae.terms.call_resolver import CallResolver, LazyVariable
 
-from latentmundlak.errors import near_miss
+from latentmundlak.errors import near_miss, warn
 from latentmundlak.formula.arguments import bound_arguments, column_name, group_key, truth_value
 from latentmundlak.formula.calls import SIGNATURES, SPECIAL_NAMES, Lazy, Special, has_latent, literal, parts
+from latentmundlak.formula.evaluation import Call, Operation
 from latentmundlak.formula.syntax import Syntax, is_operation, name_of, place_of, subtrees
 
 MAX_ARGUMENTS = 500
+_COMPARISONS = ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 SCALES = ("link", "response", "sd")
 
@@ -48,33 +50,26 @@ class LazyResolver(CallResolver):
         if tree.operator.kind not in self.BINARY_OPERATORS:
             message = f"{tree.operator.lexeme!r} has no meaning inside a call or a non-linear formula."
             raise tree.operator.place.error(message)
-        if self.usual_powers and is_operation(tree, "STAR_STAR"):
-            base = tree.left
-            if isinstance(base, expr.Unary):
-                return expr.Unary(base.operator, expr.Binary(base.right, tree.operator, tree.right)).accept(self)
-            if is_operation(base, "STAR_STAR"):
-                exponent = expr.Binary(base.right, tree.operator, tree.right)
-                return expr.Binary(base.left, tree.operator, exponent).accept(self)
-        lazy = super().visitBinaryExpr(tree)
-        if is_operation(tree, "STAR_STAR"):
-            lazy.op = _power
-        return lazy
+        if self.usual_powers and (regrouped := _with_usual_power(tree)):
+            return regrouped.accept(self)
+        _warn_of_unusual_order(tree)
+        operation = Operation(
+            self.BINARY_OPERATORS[tree.operator.kind], tree.left.accept(self), tree.right.accept(self)
+        )
+        operation.sign = getattr(tree.operator, "place", None)
+        return operation
 
     def visitCallExpr(self, tree: Syntax) -> Lazy:
         if not isinstance(tree.callee, expr.Variable) or tree.callee.level is not None:
             raise place_of(tree).error("Only a function's name can be called. Is a '+' or '*' missing?")
         if len(tree.args) > MAX_ARGUMENTS:
             raise place_of(tree).error(f"A call takes at most {MAX_ARGUMENTS} arguments.")
-        keywords = [argument for argument in tree.args if isinstance(argument, expr.Assign)]
-        seen = set()
-        for keyword in keywords:
-            if (key := name_of(keyword.name)) is None:
-                raise place_of(keyword).error("An argument's name takes no square brackets.")
-            if key in seen:
-                raise place_of(keyword).error(f"{name_of(tree.callee)}() is given {key}= twice.")
-            seen.add(key)
+        _check_keywords(tree)
         kind = self._special_kind(tree)
-        return self._special(kind, tree) if kind else _placed(super().visitCallExpr(tree), tree)
+        if kind:
+            return self._special(kind, tree)
+        call = super().visitCallExpr(tree)
+        return _placed(Call(call.callee, call.args, call.kwargs), tree)
 
     def _special(self, kind: str, tree: Syntax) -> Special:
         given = bound_arguments(tree, *SIGNATURES[kind], synonyms={"sdx": "se"})
@@ -106,6 +101,38 @@ class LazyResolver(CallResolver):
         return value
 
 
+def _with_usual_power(tree: Syntax) -> Syntax | None:
+    """-(x**2) for formulae's (-x)**2, and a**(b**c) for its (a**b)**c."""
+    if not is_operation(tree, "STAR_STAR"):
+        return None
+    base = tree.left
+    if isinstance(base, expr.Unary):
+        return expr.Unary(base.operator, expr.Binary(base.right, tree.operator, tree.right))
+    if is_operation(base, "STAR_STAR"):
+        return expr.Binary(base.left, tree.operator, expr.Binary(base.right, tree.operator, tree.right))
+    return None
+
+
+def _warn_of_unusual_order(tree: Syntax) -> None:
+    """Bambi's reading stays, but it is not Python's."""
+    if _with_usual_power(tree):
+        message = "As in Bambi, -a**b is (-a)**b, and a**b**c is (a**b)**c. Write -(a**b), or add these parentheses."
+        warn(tree.operator.place.marked(message))
+    if is_operation(tree, *_COMPARISONS) and is_operation(tree.left, *_COMPARISONS):
+        warn(tree.operator.place.marked("As in Bambi, a < x < b is (a < x) < b. For a range, write (a < x) * (x < b)."))
+
+
+def _check_keywords(tree: Syntax) -> None:
+    keywords = [argument for argument in tree.args if isinstance(argument, expr.Assign)]
+    seen = set()
+    for keyword in keywords:
+        if (key := name_of(keyword.name)) is None:
+            raise place_of(keyword).error("An argument's name takes no square brackets.")
+        if key in seen:
+            raise place_of(keyword).error(f"{name_of(tree.callee)}() is given {key}= twice.")
+        seen.add(key)
+
+
 def _placed(lazy: Lazy, tree: Syntax) -> Lazy:
     lazy.place = place_of(tree)
     return lazy
@@ -130,10 +157,4 @@ def _check_nesting(special: Special) -> None:
 
 
 def sum_of(first: Lazy, second: Lazy, kind: str) -> Lazy:
-    return LazyOperator(operator.add if kind == "PLUS" else operator.sub, first, second)
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    """Python's integers would spend hours on 9**9**9; a float overflows at once."""
-    is_large = isinstance(base, int) and isinstance(exponent, int) and base.bit_length() * exponent > 128
-    return (float(base) if is_large else base) ** exponent
+    return Operation(operator.add if kind == "PLUS" else operator.sub, first, second)
