@@ -168,3 +168,8 @@ def test_group_means_that_differ_only_by_rounding_stay_out(time, groups, size):
     data["centred"] = data["w"] - data.groupby("g")["w"].transform("mean")
     model = lm.Model(f"y ~ x + {time} + latent(x, g)", data)
     assert submodel_text(model.design.variables["x"]) == f"x ~ 1 + {time} + (1|g)"
+
+
+def test_a_level_that_never_changes_within_a_group_is_named():
+    with pytest.warns(UserWarning, match=r"within\(f, gr=g\) does not vary for the levels 'stayer'"):
+        lm.Model("y ~ within(f, g)", DATA.assign(f=DATA["f"].mask(DATA["g"] < 3, "stayer")))

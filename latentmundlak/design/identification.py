@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from latentmundlak.design.groups import Grouping
+from latentmundlak.design.groups import Grouping, rounding_of
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
-from latentmundlak.errors import ModelError, listing
+from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.formula.calls import Special
 
 
@@ -18,6 +18,7 @@ def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
             assert special.group is not None
             check = _check_replicates if special.kind == "within" else _check_means_differ
             check(special, sample.dummies(special.x), None, sample.grouping(special.group))
+            _check_each_level(special, sample)
     for variable in variables.values():
         own = variable.spec.response.specials()
         for special in own:
@@ -25,6 +26,18 @@ def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
                 _check_one_centring(special, own, sample)
             if special.kind == "lag" and special.is_latent:
                 _check_latent_lag(special, variable, variables[special.x.variable], sample)
+
+
+def _check_each_level(special: Special, sample: Sample) -> None:
+    """A factor may vary although one of its dummies does not. That column is then nothing but rounding."""
+    if (levels := sample.levels_of(special.x)) is None:
+        return
+    spans = np.ptp(np.asarray(sample.special(special)).reshape(sample.size, -1), axis=0)
+    if (is_flat := spans <= rounding_of(sample.dummies(special.x))).any():
+        warn(
+            f"{special} does not vary for the levels {listing(levels[1:][is_flat])}, so their coefficients mean "
+            "nothing. Merge those levels with others, or use indicators of the remaining ones."
+        )
 
 
 def _check_one_centring(observed: Special, others: list[Special], sample: Sample) -> None:
