@@ -1,7 +1,7 @@
-"""Turns data as people hold it into plain pandas columns, or says what is ambiguous about it."""
+"""Turns data as people hold it into plain pandas columns."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -11,18 +11,14 @@ import pandas as pd
 import pyarrow
 from pandas.api import types
 
-from latentmundlak.errors import ModelError, listing, near_miss, warn
-
-_MISSING_WORDS = frozenset({"", ".", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "<na>"})
-# These spell a gap wherever they stand. "NA" and "none" may be labels, unless the other labels are numbers.
-_GAP_LABELS = frozenset({"", ".", "nan", "NaN", "<NA>", "N/A", "n/a", "#N/A", "NULL", "NaT"})
-MAX_NUMBER_LABELS = 12  # up to this many numbers held as text, such as doses, are plainly meant as labels
+from latentmundlak.design.labels import label_text, places_among
+from latentmundlak.errors import ModelError, listing, near_miss
 
 
 def as_pandas(data: Any) -> pd.DataFrame:
     if not isinstance(data, pd.DataFrame):
         try:
-            data = narwhals.from_native(data, eager_only=True).to_pandas()
+            data = narwhals.from_native(data).lazy().collect().to_pandas()
         except TypeError:
             raise ModelError(
                 f"'data' must be a pandas DataFrame, or a Polars or Arrow table, not {type(data).__name__}."
@@ -32,7 +28,9 @@ def as_pandas(data: Any) -> pd.DataFrame:
     return data
 
 
-def cleaned(data: pd.DataFrame, used: Iterable[str], categorical: Iterable[str] = ()) -> pd.DataFrame:
+def cleaned(
+    data: pd.DataFrame, used: Iterable[str], categorical: Iterable[str] = (), labels: Container[str] = ()
+) -> pd.DataFrame:
     """A new frame whose used columns have NumPy dtypes or are categorical. The caller's is not changed."""
     frame, categorical = data.copy(deep=False), list(categorical)
     for name in categorical:
@@ -41,10 +39,28 @@ def cleaned(data: pd.DataFrame, used: Iterable[str], categorical: Iterable[str] 
     for name in dict.fromkeys([*used, *categorical]):
         if name in frame.columns:
             if isinstance(frame[name], pd.DataFrame):
-                raise ModelError(f"The data has several columns named {name!r}. Rename or drop all but one.")
-            column = _plain(frame[name], name)
+                raise ModelError(
+                    f"The data has several columns named {name!r}, or levels of names. Give each its own name."
+                )
+            column = (_plain_labels if name in labels or name in categorical else _plain)(frame[name], name)
             frame[name] = column.astype("category") if name in categorical else column
     return frame
+
+
+def _plain_labels(column: pd.Series, name: str) -> pd.Series:
+    """Whole numbers that a float would round, because of a gap or their length, are kept as text."""
+    plain = _plain(column, name)
+    if too_long_for_floats(plain).any() and types.infer_dtype(column) in ("integer", "integer-na", "decimal"):
+        return _plain(column.astype(object).map(str, na_action="ignore"), name)
+    return plain
+
+
+def too_long_for_floats(column: pd.Series, bits: int = 53) -> np.ndarray:
+    """The rows with a float so large that its neighbours among the whole numbers round to it."""
+    if column.dtype.kind != "f":
+        return np.zeros(len(column), dtype=bool)
+    values = column.to_numpy(dtype=float, na_value=np.nan)
+    return np.isfinite(values) & (np.abs(values) >= 2**bits)
 
 
 def _plain(column: pd.Series, name: str) -> pd.Series:
@@ -89,134 +105,26 @@ def _from_objects(column: pd.Series, name: str) -> pd.Series:
     return pd.Series(categories.reorder_categories(categories.categories.sort_values()), column.index)
 
 
-def label_text(value: Any) -> str:
-    """One spelling for a label, whether it is held as 1, 1.0 or "1"."""
-    if isinstance(value, pd.Timestamp) and value == value.normalize():
-        return str(value.date())
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
 def as_levels(values: Any) -> pd.Categorical:
     """Values as codes of the levels that occur: in their own order if they have one, otherwise sorted."""
-    if not isinstance(getattr(values, "dtype", None), pd.CategoricalDtype):
-        return pd.Categorical(values, ordered=True)
-    levels = values.array if isinstance(values, pd.Series) else pd.Categorical(values)
+    levels = pd.Categorical(values)
     occurs = np.bincount(levels.codes.astype(np.intp) + 1, minlength=len(levels.categories) + 1)[1:] > 0
     if not occurs.all():
         levels = levels.set_categories(levels.categories[occurs])
     if levels.ordered or levels.categories.is_monotonic_increasing:
         return levels.as_ordered()
-    return levels.reorder_categories(levels.categories.sort_values(), ordered=True)
+    key = (lambda labels: labels.map(str)) if levels.categories.inferred_type.startswith("mixed") else None
+    return levels.reorder_categories(levels.categories.sort_values(key=key), ordered=True)
 
 
 def relabelled(column: pd.Series, known: pd.Index) -> pd.Series:
     """`column` with each label that is one of `known` in another type replaced by the known one."""
     levels = pd.Categorical(column)
-    if levels.categories.dtype == known.dtype:
+    if levels.categories.dtype == known.dtype and known.dtype.kind not in "fO":
         return column
-    if isinstance(known, pd.DatetimeIndex):
-        keys = pd.to_datetime(levels.categories.astype(str), errors="coerce", format="ISO8601", utc=bool(known.tz))
-        found = known.get_indexer(keys)
-    elif types.is_numeric_dtype(known) and not types.is_bool_dtype(known):
-        found = known.get_indexer(pd.to_numeric(levels.categories, errors="coerce"))
-    else:
-        spellings = {label_text(label): index for index, label in enumerate(known)}
-        found = np.array([spellings.get(label_text(label), -1) for label in levels.categories.tolist()], dtype=int)
-    labels = [known[index] if index >= 0 else old for old, index in zip(levels.categories, found, strict=True)]
-    return pd.Series(np.array([*labels, np.nan], dtype=object)[levels.codes], column.index).infer_objects()
-
-
-def _text_labels(column: pd.Series) -> pd.Index | None:
-    is_text = isinstance(column.dtype, pd.CategoricalDtype) and types.is_string_dtype(column.cat.categories)
-    return as_levels(column).categories.astype(str) if is_text else None
-
-
-def _rows_with(column: pd.Series, labels: Iterable[Any]) -> str:
-    return listing(column.index[column.isin(labels)])
-
-
-def _as_seen(labels: pd.Index) -> pd.Index:
-    """Labels without the differences that a reader cannot see."""
-    if not labels.str.contains("[^!-~]").any():
-        return labels
-    visible = labels.str.normalize("NFKC").str.replace("[\\x00\u00ad\u200b\ufeff]", "", regex=True)
-    return visible.str.replace(r"\s+", " ", regex=True).str.strip()
-
-
-def _folded(labels: pd.Index) -> pd.Index:
-    return _as_seen(labels).str.lower().str.removesuffix(".")
-
-
-def check_labels(column: pd.Series, name: str, is_declared: bool) -> None:
-    """Refuse labels that probably mean one thing, or a gap. `is_declared` says that the user chose these levels."""
-    if (labels := _text_labels(column)) is None:
-        return
-    stripped = labels.str.strip()
-    # A code book of single letters uses both cases on purpose.
-    is_alphabet = len(labels) > 26 and labels.str.len().max() == 1
-    folded = stripped if is_declared else _as_seen(labels) if is_alphabet else _folded(labels)
-    if not folded.equals(labels) and (is_alike := folded.duplicated(keep=False)).any():
-        raise ModelError(
-            f"The labels {listing(labels[folded == folded[is_alike][0]])} of {name!r} differ only by case or "
-            "surrounding spaces, or by invisible characters or a final dot. If they mean one thing, tidy them, as with "
-            ".str.normalize('NFKC').str.strip().str.lower(). "
-            f"If the difference matters, pass categorical=[{name!r}]."
-        )
-    is_word = folded.isin(_MISSING_WORDS)
-    is_gap = stripped.isin(_GAP_LABELS)
-    if is_word.any():
-        is_gap |= is_word & ((stripped != labels) | stripped[~is_word].str.fullmatch(r"[\d.]+").all() & ~is_word.all())
-    if is_gap.any() and not is_declared:
-        raise ModelError(
-            f"{name!r} has the labels {listing(labels[is_gap])} in rows {_rows_with(column, labels[is_gap])}, which "
-            f"look like missing values. Fill them in or set them to NaN. "
-            f"If they are levels, pass categorical=[{name!r}]."
-        )
-
-
-def check_new_labels(column: pd.Series, known: pd.Index, name: str) -> None:
-    """Refuse a label that would make a new group out of a fitted one."""
-    if (labels := _text_labels(column)) is None or not types.is_string_dtype(known):
-        return
-    unseen = labels.difference(known)
-    if len(unseen) and (is_alike := _folded(unseen).isin(_folded(known.astype(str)))).any():
-        raise ModelError(
-            f"The labels {listing(unseen[is_alike])} of {name!r} in the new data differ from fitted ones only by case "
-            "or surrounding spaces. Spell them as in the training data, or give new groups distinct labels."
-        )
-
-
-def check_exact_labels(column: pd.Series, name: str) -> None:
-    """Long identifiers become floats when a column has a gap, and neighbours then merge."""
-    if column.dtype.kind == "f" and (is_long := np.isfinite(column) & (column.abs() >= 2**53)).any():
-        raise ModelError(
-            f"The labels of {name!r} in rows {listing(column.index[is_long])} have more digits than a float holds, so "
-            f"different groups may have merged. Read them as text, for example with read_csv(dtype={{{name!r}: str}})."
-        )
-
-
-def check_not_numbers(column: pd.Series, name: str) -> None:
-    """Refuse a text column that is numbers, perhaps with decimal commas or with words for missing values."""
-    if (labels := _text_labels(column)) is None:
-        return
-    text = labels.str.strip().str.casefold()
-    is_gap = text.isin(_MISSING_WORDS)
-    digits = text.str.replace("\N{MINUS SIGN}", "-").str.replace("[,.'\u2019%$€£\\s\u00a0\u202f()]", "", regex=True)
-    count = (np.asarray(pd.to_numeric(digits.str.removesuffix("-"), errors="coerce").notna()) & ~is_gap).sum()
-    if count < max(2, 0.9 * (~is_gap).sum()):
-        return
-    is_odd = np.asarray(pd.to_numeric(labels, errors="coerce").isna())
-    if not is_odd.any() and len(labels) <= min(MAX_NUMBER_LABELS, len(column) / 2):
-        return
-    examples = (labels[is_odd] if is_odd.any() else labels)[:3]
-    message = (
-        f"The column {name!r} looks like numbers read as text, such as {listing(examples)} in rows "
-        f"{_rows_with(column, examples)}. Convert it, for example with read_csv's decimal=, thousands= or na_values=. "
-        f"If these are labels, pass categorical=[{name!r}]."
-    )
-    if not labels.str.fullmatch(r"\d+").all():
-        raise ModelError(message)
-    warn(f"{message} They are taken as {len(labels)} labels.")  # Bambi scripts turn identifiers into text on purpose
+    found = places_among(levels.categories, known, column.name)
+    labels = np.where(found >= 0, known.astype(object).to_numpy()[found], levels.categories.astype(object).to_numpy())
+    return pd.Series(np.append(labels, np.nan)[levels.codes], column.index, dtype=object).infer_objects()
 
 
 def as_numbers(values: Any, what: str, size: int) -> np.ndarray:

@@ -13,7 +13,9 @@ from scipy import special
 
 from latentmundlak import adapter
 from latentmundlak.errors import ModelError, listing, near_miss
-from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, column_names, parts, python_spelling
+from latentmundlak.formula.arguments import python_spelling
+from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, column_names, parts
+from latentmundlak.formula.description import NonlinearSpec, ResponseSpec
 from latentmundlak.formula.syntax import Place
 
 # R's functions that a ported formula may call. The caller's own of the same name come first.
@@ -31,6 +33,16 @@ _R_HINTS = {
     "gp": "hsgp(x, m=10, c=2)",
     "ifelse": "np.where(test, yes, no)",
     "mean": "between(x, gr=g)",
+    "ave": "between(x, gr=g)",
+    "ns": "bs(x, df=5)",
+    "relevel": "T(x, ref='level')",
+    "interaction": "a:b",
+    "gr": "the grouping factor alone, as in (1|g)",
+    "ar": "lag(within(y, gr=g, latent=True), gr=g, time=t)",
+    "pmax": "np.maximum(a, b)",
+    "pmin": "np.minimum(a, b)",
+    **{name: f"np.{name}(x)" for name in ("round", "floor", "sign", "median")},
+    "sd": "np.std(x)",
 }
 
 
@@ -51,7 +63,7 @@ def function_of(call: LazyCall, env: Environment) -> Any:
     return function
 
 
-def check_names(expression: Lazy, data: pd.DataFrame, env: Environment, parameters: Iterable[str] = ()) -> None:
+def _check_names(expression: Lazy, data: pd.DataFrame, env: Environment, parameters: Iterable[str] = ()) -> None:
     """Refuse a name that refers to nothing. Only a call's arguments may be the caller's variables."""
 
     def require(name: str, part: Lazy) -> None:
@@ -83,6 +95,8 @@ def check_no_r_vector(expression: Lazy) -> None:
 def _hint(name: str, data: pd.DataFrame) -> str:
     if name in data.index.names:
         return " It is in the index; pass data.reset_index()."
+    if name in map(str, data.columns):
+        return " That column's name is not text; pass data.rename(columns=str)."
     if name == "Intercept":
         return " For an intercept without centring, pass center_predictors=False."
     if len(data.columns) == 1:
@@ -94,3 +108,16 @@ def error_at(lazy: Lazy, message: str) -> ModelError:
     """An error that points at the expression in the formula's text."""
     place: Place | None = next(filter(None, (getattr(part, "place", None) for part in parts(lazy))), None)
     return place.error(message) if place else ModelError(message)
+
+
+def check_response_names(response: ResponseSpec, data: pd.DataFrame, env: Environment) -> None:
+    for predictor in response.predictors():
+        parameters = response.parameters if isinstance(predictor, NonlinearSpec) else ()
+        for lazy in predictor.expressions():
+            for name in column_names(lazy):
+                if name in response.parameters and name not in parameters and name not in data.columns:
+                    raise error_at(lazy, f"{name!r} is a parameter, which a linear formula cannot use. Pass nl=True.")
+            _check_names(lazy, data, env, parameters)
+    index = [LazyVariable(response.additions.index)] if response.additions.index else []
+    for lazy in (response.expression, *response.additions.expressions(), *response.factor_expressions(), *index):
+        _check_names(lazy, data, env)
