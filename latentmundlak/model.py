@@ -21,12 +21,10 @@ from latentmundlak import adapter, deprecated, fitting, predicting, prior_draws,
 from latentmundlak.aliases import check_distinct, check_noncentered, with_aliases
 from latentmundlak.arguments import as_names, require, require_choice, require_count, require_flags, require_keywords
 from latentmundlak.backend import Backend, check_potentials
-from latentmundlak.design.assemble import Options, design_of
+from latentmundlak.design.assemble import Options
 from latentmundlak.design.frame import as_pandas
-from latentmundlak.design.names import environment
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.containers import Formulas
-from latentmundlak.formula.description import describe
 from latentmundlak.graph.parameters import Naming, ParameterTable
 from latentmundlak.graph.plan import Plan
 from latentmundlak.graph.pymc_model import along_first_axis
@@ -34,7 +32,7 @@ from latentmundlak.priors.addresses import address_table
 from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
 from latentmundlak.provenance import Provenance, in_model_order
-from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
+from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects
 from latentmundlak.results import cross_validation, effects, printing, summary, views
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
@@ -76,7 +74,7 @@ class Model(adapter.BambiModel):
         options = Options(family, link, as_names("categorical", categorical), dropna, center_predictors)
         frame, naming = as_pandas(data).copy(deep=False), Naming(noncentered=noncentered)
         recipe = Recipe(formulas_of(formula), frame, options, [copy.deepcopy(priors)], naming, auto_scale, potentials)
-        self._prepare(recipe, caller_namespace(extra_namespace, self))
+        self._prepare(replace(recipe, namespace=named_objects(recipe, caller_namespace(extra_namespace, self))))
         if isinstance(formula, bambi.Formula):
             self._formula = formula
         check_noncentered(self.design, noncentered)
@@ -89,13 +87,11 @@ class Model(adapter.BambiModel):
         model = cls.__new__(cls)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # they were given when the model was first made
-            model._prepare(recipe, recipe.namespace)
+            model._prepare(recipe)
         return model
 
-    def _prepare(self, recipe: Recipe, namespace: Mapping[str, Any]) -> None:
-        description = describe(recipe.formulas, shadowed_specials(namespace))
-        self.recipe = replace(recipe, namespace=named_objects(description, namespace, recipe.data))
-        self.design = design_of(description, recipe.data, environment([self.recipe.namespace]), recipe.options)
+    def _prepare(self, recipe: Recipe) -> None:
+        self.design = recipe.design()
         self.family = self.design.outcome.coding.family
         self.dropna, self.center_predictors = recipe.options.dropna, recipe.options.center_predictors
         self.auto_scale, self.noncentered, self.potentials = (
@@ -105,7 +101,7 @@ class Model(adapter.BambiModel):
         )
         self._formula = None
         self.backend: Backend | None = None
-        self._lay_out(self.recipe)
+        self._lay_out(recipe)
 
     def _lay_out(self, recipe: Recipe, slots: Any = None) -> None:
         """Take on new priors or names, unless they are refused."""
@@ -238,7 +234,7 @@ class Model(adapter.BambiModel):
         settings = settings_of(method, draws, tune, chains, cores, random_seed, not discard_tuned_samples, nuts, kwargs)
         backend = self._current_backend()
         coding = self.design.outcome.coding
-        if coding.shape == "binary" and (self.design.is_plain or coding.numeric_levels is None):
+        if coding.shape == "binary" and (self.design.is_plain or coding.success != 1):
             _log.info("Modeling the probability that %s==%s", self.design.outcome.name, coding.success)
         if file is not None and (settings.method == "vi" or backend.is_edited):
             raise ModelError("file= cannot keep a variational fit, or notice changes to backend.model. Leave it out.")

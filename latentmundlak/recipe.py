@@ -10,11 +10,13 @@ import bambi
 import pandas as pd
 from formulae.terms.call_resolver import LazyCall, LazyVariable
 
-from latentmundlak.design.assemble import Options
+from latentmundlak.design.assemble import Options, design_of
+from latentmundlak.design.names import environment
+from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import SPECIAL_NAMES, parts
 from latentmundlak.formula.containers import Formulas, bf
-from latentmundlak.formula.description import Description
+from latentmundlak.formula.description import describe
 from latentmundlak.graph.parameters import Naming
 from latentmundlak.priors.resolve import Priors
 
@@ -29,6 +31,11 @@ class Recipe:
     auto_scale: bool = True
     potentials: Any = None
     namespace: dict[str, Any] = field(default_factory=dict)  # the caller's objects that the formulas name
+    is_format_1: bool = False  # it was saved in that format, and is rebuilt by the rules that it was fitted under
+
+    def design(self) -> Design:
+        description = describe(self.formulas, shadowed_specials(self.namespace))
+        return design_of(description, self.data, environment([self.namespace]), self.options, self.is_format_1)
 
 
 def formulas_of(formula: Any) -> Formulas:
@@ -58,10 +65,10 @@ def shadowed_specials(namespace: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(name for name in SPECIAL_NAMES if callable(namespace.get(name)))
 
 
-def named_objects(description: Description, namespace: Mapping[str, Any], data: pd.DataFrame) -> dict[str, Any]:
+def named_objects(recipe: Recipe, namespace: Mapping[str, Any]) -> dict[str, Any]:
     """The part of the namespace that the formulas use, so that a model keeps nothing else alive."""
-    found = {}
-    for response in description.responses:
+    found, data = {}, recipe.data
+    for response in describe(recipe.formulas, shadowed_specials(namespace)).responses:
         for part in (part for lazy in response.all_expressions() for part in parts(lazy)):
             if isinstance(part, LazyCall):
                 root, _, attribute = part.callee.partition(".")
@@ -70,6 +77,13 @@ def named_objects(description: Description, namespace: Mapping[str, Any], data: 
             elif isinstance(part, LazyVariable) and part.name in namespace:
                 value = namespace[part.name]
                 if part.name not in data.columns and part.name not in response.parameters:
-                    is_column = isinstance(value, pd.Series) and value.index.equals(data.index)
-                    found[part.name] = value.reset_index(drop=True) if is_column else value
+                    found[part.name] = _by_position(value, data.index) if isinstance(value, pd.Series) else value
     return found
+
+
+def _by_position(series: pd.Series, rows: pd.Index) -> pd.Series:
+    """A series that covers the data's rows is a further column, whatever its order."""
+    if series.index.equals(rows):
+        return series.reset_index(drop=True)
+    places = series.index.get_indexer(rows) if series.index.is_unique else None
+    return series if places is None or (places < 0).any() else series.iloc[places].reset_index(drop=True)

@@ -38,9 +38,9 @@ class Options:
     center_predictors: bool = True
 
 
-def design_of(description: Description, data: Any, env: Environment, options: Options) -> Design:
+def design_of(description: Description, data: Any, env: Environment, options: Options, is_format_1: bool) -> Design:
     specs = variables_of(description)
-    sample = _training_sample(specs, as_pandas(data), env, options)
+    sample = _training_sample(specs, as_pandas(data), env, options, is_format_1)
     variables = {
         name: Variable(
             spec, coding_of(spec, sample, options.family, options.link), "" if spec.is_outcome else f"{name}_"
@@ -69,7 +69,9 @@ def new_sample(design: Design, data: Any) -> Sample:
     return Sample(new_frame(specs, as_pandas(data), training.frame[design.columns()]), training.env, training)
 
 
-def _training_sample(specs: dict[str, VariableSpec], data: pd.DataFrame, env: Environment, options: Options) -> Sample:
+def _training_sample(
+    specs: dict[str, VariableSpec], data: pd.DataFrame, env: Environment, options: Options, is_format_1: bool
+) -> Sample:
     responses = [spec.response for spec in specs.values()]
     for response in responses:
         check_response_names(response, data, env)
@@ -78,9 +80,9 @@ def _training_sample(specs: dict[str, VariableSpec], data: pd.DataFrame, env: En
     for factor in factors.values():
         if any(special.is_latent for special in specials(factor)):
             raise error_at(factor, f"The grouping factor {factor} cannot be latent.")
-    sample = Sample(frame, env)
+    sample = Sample(frame, env, is_format_1=is_format_1)
     is_complete = complete_rows(sample, specs, options.dropna)
     if not is_complete.all():
-        sample = Sample(frame[is_complete], env, uncut=frame)
+        sample = Sample(frame[is_complete], env, uncut=frame, is_format_1=is_format_1)
     sample.factors.update(factors)
     return sample

@@ -29,12 +29,14 @@ class Sample:
         env: Environment,
         training: Sample | None = None,
         uncut: pd.DataFrame | None = None,
+        is_format_1: bool = False,
     ) -> None:
         self.frame, self.env, self.size = frame, env, len(frame)
         self.training = training or self
         self.uncut = frame if uncut is None else uncut  # with the dropped rows, where lags may look
         self.factors: dict[str, Lazy] = training.factors if training else {}  # grouping factors that are calls
         self.plug_in: Callable[[Special], Any] = training.plug_in if training else _no_plug_in
+        self.is_format_1: bool = training.is_format_1 if training else is_format_1  # see Recipe
         self._cache: dict[Hashable, Any] = {}
         self.all_rows = Rows(self, None)
 

@@ -7,6 +7,7 @@ from formulae import terms as formulae_terms
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.columns import Term, evaluate_terms, independent_in_terms, intercept
+from latentmundlak.design.copies import copies_of
 from latentmundlak.design.groups import rounding_of
 from latentmundlak.design.records import GroupTerm, Linear, Nonlinear, Variable
 from latentmundlak.design.sample import Rows, Sample
@@ -63,6 +64,8 @@ def _default_submodel(variable: Variable, variables: dict[str, Variable], sample
     candidates = list({term.name: term for term in candidates}.values())
     if spec.mean_groups:
         groups = _exposure_groups(variable, variables, sample)
+        copies = [] if sample.is_format_1 else copies_of(variable, candidates, sample)
+        candidates = [term for term in candidates if term not in copies]
         terms = _exposure_terms(candidates, groups, sample) + _within_regressions(variable, variables, sample)
     elif spec.unit is not None:
         groups, grouping = [], sample.grouping(spec.unit)
@@ -172,6 +175,7 @@ def _varying_means(term: Term, group: GroupKey, rows: Rows) -> list[Term]:
     """The means of a centred time in a balanced panel are pure rounding, which only the term's own scale reveals."""
     means = term.group_means(group, rows)
     varies = np.ptp(means.plug_in, axis=0) > rounding_of(term.plug_in)
+    varies |= rows.sample.is_format_1
     return [means.keeping(varies)] if varies.any() else []
 
 

@@ -61,7 +61,8 @@ class Call(LazyCall):
         callee = get_function_from_module(self.callee, env)
         if getattr(callee, "__stateful_transform__", False):
             callee = self.stateful_transform = self.stateful_transform or callee()
-        if isinstance(callee, np.ufunc) and len(self.args) > callee.nin:  # NumPy would overwrite that column
+        if isinstance(callee, np.ufunc) and len(self.args) > callee.nin and not rows.sample.is_format_1:
+            # NumPy would overwrite that column.
             raise self.place.error(
                 f"{self.callee}() takes {callee.nin} argument(s). For a base, write log(x) / log(b)."
             )

@@ -33,6 +33,12 @@ class Translator:
     def softplus(self, value: Tensor) -> Tensor:
         return pt.softplus(value)
 
+    def spread(self, values: Tensor, codes: Tensor) -> Tensor:
+        return values[codes]
+
+    def collect(self, values: Tensor, codes: Tensor, size: Tensor) -> Tensor:
+        return pt.zeros(size)[codes].inc(values)
+
     def __call__(self, root: Node) -> Tensor:
         for node in walk([root], lambda node: node not in self.tensors):
             if node not in self.tensors:
@@ -44,7 +50,7 @@ class Translator:
         tensor = self(node)
         if node.unit is None or unit is None or node.unit is unit:
             return tensor
-        return tensor[self._codes(unit, node.unit)]
+        return self.spread(tensor, self._codes(unit, node.unit))
 
     def filled(self, node: Node, unit: Unit) -> Tensor:
         return pt.full(self._size(unit), self(node)) if node.unit is None else self.on(node, unit)
@@ -71,7 +77,7 @@ class Translator:
                 values = self.filled(node.args[0], node.payload)
                 if node.unit is None:
                     return values.sum()
-                return pt.zeros(self._size(node.unit))[self._codes(node.payload, node.unit)].inc(values)
+                return self.collect(values, self._codes(node.payload, node.unit), self._size(node.unit))
         args = [self.on(arg, node.unit) for arg in node.args]
         match node.op:
             case "density":

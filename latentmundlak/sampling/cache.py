@@ -59,7 +59,7 @@ def _toolchain() -> tuple[str, ...]:
         "graph/symbolic",
         "sampling/compiler",
         "sampling/kernels",
-        "sampling/logistic",
+        "sampling/operations",
         "sampling/program",
     ]
     sources = hashlib.sha256(b"".join((package / f"{name}.py").read_bytes() for name in names)).hexdigest()

@@ -14,7 +14,7 @@ from pytensor.graph import clone_replace
 
 from latentmundlak.graph.expression import Node, Unit, leaves, walk
 from latentmundlak.graph.symbolic import Tensor, Translator
-from latentmundlak.sampling.logistic import VectorSoftplus
+from latentmundlak.sampling import operations
 from latentmundlak.sampling.priors import PriorVector
 
 # The builder's expressions already keep each operation on its coarsest unit and share what they can.
@@ -160,6 +160,12 @@ class _ProgramTranslator(Translator):
         return self.reads[_key(node)]
 
     def softplus(self, value: Tensor) -> Tensor:
-        return VectorSoftplus()(value) if value.ndim else super().softplus(value)
+        return operations.Softplus()(value) if value.ndim else super().softplus(value)
+
+    def spread(self, values: Tensor, codes: Tensor) -> Tensor:
+        return operations.Spread()(values, codes)
+
+    def collect(self, values: Tensor, codes: Tensor, size: Tensor) -> Tensor:
+        return operations.Collect()(values, codes, size)
 
     parameters = product = unknown

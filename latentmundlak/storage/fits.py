@@ -10,12 +10,9 @@ import numpy as np
 import xarray as xr
 
 from latentmundlak.arguments import as_dict
-from latentmundlak.design.assemble import design_of
-from latentmundlak.design.names import environment
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError
-from latentmundlak.formula.description import describe
-from latentmundlak.recipe import Recipe, shadowed_specials
+from latentmundlak.recipe import Recipe
 from latentmundlak.results.tree import VERSION
 from latentmundlak.storage import archive, trust
 from latentmundlak.storage.fingerprint import fingerprint, own_values
@@ -68,6 +65,7 @@ def load(file: str | os.PathLike[str], extra_namespace: Mapping[str, Any] | None
         decoder = RecipeDecoder(arrays, namespace)
         functions, recipe, probes = (decoder.decode(manifest[key]) for key in ("functions", "recipe", "probes"))
         recipe = replace(recipe, namespace=recipe.namespace | trust.namespace_of(functions))
+        recipe.is_format_1 |= manifest["format"] == 1
         trust.check_calls(recipe, functions)
         if probes:
             _check_probes(recipe, probes)
@@ -88,8 +86,7 @@ def _check_probes(recipe: Recipe, saved: Mapping[str, np.ndarray]) -> None:
     """A different function under the same name would give wrong predictions without any sign."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # they were given when the model was first made
-        description = describe(recipe.formulas, shadowed_specials(recipe.namespace))
-        found = _probes(design_of(description, recipe.data, environment([recipe.namespace]), recipe.options), saved)
+        found = _probes(recipe.design(), saved)
     for text, probe in saved.items():
         if text in found and not np.allclose(found[text], probe, rtol=0, atol=1e-6 * probe[1]):
             raise ModelError(
