@@ -8,7 +8,7 @@ from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.columns import Term, evaluate_terms, independent_in_terms, intercept
 from latentmundlak.design.copies import copies_of
-from latentmundlak.design.groups import rounding_of
+from latentmundlak.design.groups import Grouping, rounding_of
 from latentmundlak.design.records import GroupTerm, Linear, Nonlinear, Variable
 from latentmundlak.design.sample import Rows, Sample
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, operands, parts, specials
@@ -155,7 +155,8 @@ def _values_in(lazy: Lazy) -> list[Lazy]:
 
 def _exposure_terms(candidates: list[Term], groups: list[GroupKey], sample: Sample) -> list[Term]:
     """Group-level predictors as they are; each other predictor with its group means."""
-    rows, group_level, row_level, means = sample.all_rows, [], [], []
+    rows, group_level, row_level = sample.all_rows, [], []
+    means: list[tuple[GroupKey, Term]] = []
     for candidate in candidates:
         special = candidate.special
         if special is not None and special.kind == "within":
@@ -167,8 +168,19 @@ def _exposure_terms(candidates: list[Term], groups: list[GroupKey], sample: Samp
             group_level.append(term)
         else:
             row_level.append(replace(term, stays_centred=True))
-        means += [mean for group in finer_than if not term.factors for mean in _varying_means(term, group, rows)]
-    return list({term.name: term for term in reversed([*group_level, *row_level, *means])}.values())[::-1]
+        means += [(g, mean) for g in finer_than if not term.factors for mean in _varying_means(term, g, rows)]
+    shared = [*group_level, *(mean for _, mean in means)]
+    saturated = [] if sample.is_format_1 else [group for group in groups if _saturate(shared, sample.grouping(group))]
+    terms = [*group_level, *row_level, *(mean for group, mean in means if group not in saturated)]
+    return list({term.name: term for term in reversed(terms)}.values())[::-1]
+
+
+def _saturate(terms: list[Term], grouping: Grouping) -> bool:
+    """Whether the terms can fit any group means. The latent means would then be the observed ones."""
+    if sum(term.width for term in terms) + 1 < grouping.size:
+        return False
+    constant = [term for term in terms if not grouping.varies(term.plug_in).any()]
+    return sum(term.width for term in _without_redundant(constant)) + 1 >= grouping.size
 
 
 def _varying_means(term: Term, group: GroupKey, rows: Rows) -> list[Term]:

@@ -30,8 +30,8 @@ TARGET_ACCEPTS = (0.85, 0.95, 0.99)
 SHORT_WARMUP, WARMUP = 200, 1000
 # Unless the user sets tune, a run with fewer effective draws per draw than this is repeated, longer and thinned.
 LEAST_EFFICIENCY, MOST_THINNING = 0.125, 8
-# A run is repeated only if that takes fewer than this many gradients times rows, which is about a minute.
-MOST_REPEATED_WORK = 4e9
+# A run is repeated only if its gradients would read fewer numbers than this, which takes about a minute.
+MOST_REPEATED_WORK = 1e11
 MANY_NORMALS = 10_000
 
 _log = logging.getLogger("latentmundlak")
@@ -113,9 +113,8 @@ def _improved(
         if efficiency < LEAST_EFFICIENCY:
             thinning = min(math.ceil(1.5 * LEAST_EFFICIENCY / efficiency), MOST_THINNING)
             better = replace(run, tune=WARMUP, thinning=thinning)
-    rows = max(array.shape[-1] for array in target.compiled.arrays if array.ndim)
-    work = statistics["n_steps"].mean() * settings.chains * (better.tune + settings.draws * better.thinning) * rows
-    return better if work < MOST_REPEATED_WORK else run
+    gradients = statistics["n_steps"].mean() * settings.chains * (better.tune + settings.draws * better.thinning)
+    return better if gradients * target.numbers_read < MOST_REPEATED_WORK else run
 
 
 def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:

@@ -68,6 +68,11 @@ class Target:
         """Whether the posterior of every sampled normal is close to a standard normal."""
         return self.density.standardised.union(self.sds).issuperset(self.program.normals)
 
+    @property
+    def numbers_read(self) -> int:
+        """By one gradient: a measure of its cost that, unlike the clock, is the same in every run."""
+        return sum(array.size for array in (*self.compiled.arrays, *self._arrays))
+
     def _standard_probe(self) -> np.ndarray:
         """The outer node of the three-point Gauss-Hermite rule, with arbitrary signs, for the standardised normals."""
         probe = np.zeros(self.program.size + 1)
