@@ -18,6 +18,7 @@ from latentmundlak.graph.expression import (
 
 # Pooling pays when there are at least this many elements to a class.
 _LEAST_CLASS_SIZE = 3
+_LEAST_COMPACTED, _ROUNDING = 24, 1e-14  # rows of a factor; a share of its largest singular value
 
 
 def pooled_total(node: Node, unit: Unit) -> Node:
@@ -100,7 +101,16 @@ def _stacked_factors(matrix: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray,
     for size in np.unique(sizes):
         members = np.flatnonzero(sizes == size)
         block = matrix[None] if len(sizes) == 1 else matrix[order[starts[members, None] + np.arange(size)]]
-        factor = np.linalg.qr(block, mode="r")
-        factors.append(factor.reshape(-1, matrix.shape[1]))
-        owners.append(np.repeat(members, factor.shape[1]))
+        factor, is_needed = _compacted(np.linalg.qr(block, mode="r"))
+        factors.append(factor[is_needed])
+        owners.append(np.repeat(members, is_needed.sum(axis=1)))
     return np.vstack(factors), np.concatenate(owners)
+
+
+def _compacted(factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The factors rotated so that repeated columns leave rows of mere rounding, and which rows are more than that."""
+    lengths = np.linalg.norm(factors, axis=1, keepdims=True)
+    if factors.shape[1] < _LEAST_COMPACTED or not np.isfinite(lengths).all():
+        return factors, np.ones(factors.shape[:2], dtype=bool)
+    _, sizes, directions = np.linalg.svd(factors / np.where(lengths > 0, lengths, 1), full_matrices=False)
+    return sizes[..., None] * directions * lengths, sizes >= _ROUNDING * sizes[:, :1]

@@ -136,10 +136,13 @@ def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray
         # NUTS would double past the U-turn of the standard normals, at twice the cost and for little gain.
         options.setdefault("maxdepth", math.ceil(math.log2(1.8 * target.size**0.25)))
     length = run.tune + settings.draws * run.thinning
-    trace = nutpie.sample(
-        model, draws=length - run.tune, tune=run.tune, chains=settings.chains, cores=settings.cores, seed=settings.seed,
-        progress_bar=settings.progressbar, return_raw_trace=True, **options,
-    )  # fmt: skip
+    try:
+        trace = nutpie.sample(
+            model, draws=length - run.tune, tune=run.tune, chains=settings.chains, cores=settings.cores, seed=settings.seed,
+            progress_bar=settings.progressbar, return_raw_trace=True, **options,
+        )  # fmt: skip
+    except (AttributeError, OverflowError, TypeError) as error:  # how it refuses a setting
+        raise ModelError(f"nutpie does not accept nuts={settings.nuts}: {error}") from error
     chains, statistics = trace.get_arrow_trace()
     if len(chains) < settings.chains or any(chain.num_rows < length for chain in chains):
         raise KeyboardInterrupt  # nutpie swallows it and returns what it has
