@@ -409,3 +409,12 @@ def test_bad_new_data(change, cause):
     data = FORMS["object labels"](CLEAN)
     with pytest.raises(lm.ModelError, match=re.escape(cause)):
         predicted(data, change(data.iloc[ROWS]))
+
+
+def test_a_series_of_the_callers_is_matched_by_its_index():
+    data = grouped_data()
+    rows = data.drop(columns="w").sample(frac=1, random_state=0)
+    model = lm.Model("y ~ I(x * w)", rows, extra_namespace={"w": data["w"]})
+    for found in (model, lm.Model.from_recipe(model.recipe)):
+        (term,) = found.design.outcome.predictors["mu"].slopes
+        np.testing.assert_allclose(term.plug_in[:, 0], (data["x"] * data["w"])[rows.index])

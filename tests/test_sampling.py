@@ -7,15 +7,19 @@ import subprocess
 import sys
 import threading
 
+import arviz as az
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from helpers import evaluate, grouped_data
-from scipy import stats
+from scipy import special, stats
 
 import latentmundlak as lm
-from latentmundlak.results import tree
-from latentmundlak.sampling import cache
+from latentmundlak.results import summary, tree
+from latentmundlak.sampling import cache, kernels, operations
+from latentmundlak.sampling.couplings import couplings_of
+from latentmundlak.sampling.priors import layout_of
 from latentmundlak.sampling.start import prepared_target
 
 FORMULA = "Y ~ X + Z + latent(X, gr=id) + (1|id)"
@@ -34,6 +38,8 @@ def siblings():
         ("censored(y, status) ~ x + (1|g)", "gaussian", None),
         ("constrained(y, lb=-20) ~ x", "gaussian", None),
         ("k ~ x + (1|g)", "negativebinomial", None),
+        ("y ~ x + z + (1|g) + (1|f)", "gaussian", None),
+        ("y ~ mi(d_gaps) + (1|g)", "gaussian", None),
         (
             "y ~ x + z + w",
             "gaussian",
@@ -75,6 +81,73 @@ def test_the_compiled_density_is_the_likelihood_times_the_priors_times_the_jacob
 
     differences = [target(point)[0] - by_hand(point) for point in np.random.default_rng(0).normal(size=(4, 10))]
     assert np.ptp(differences) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y ~ within(x, gr=g, latent=True) + latent(x, gr=g) + z + f + (1|g)",
+        "y ~ z + me(m, ms, gr=g) + (1|g)",
+    ],
+)
+def test_the_couplings_report_their_jacobian(formula):
+    model = lm.Model(formula, grouped_data(np.resize([1, 2, 3], 30)))
+    couplings = couplings_of(model.table, layout_of(model.table))
+    assert len(couplings) >= 3
+
+    def coupled(point):
+        values = point.copy()
+        return values, kernels._couple.py_func(couplings, values)
+
+    point, step = np.random.default_rng(0).uniform(0.1, 1, model.table.size), 1e-6
+    jacobian = [(coupled(point + step * e)[0] - coupled(point - step * e)[0]) / (2 * step) for e in np.eye(len(point))]
+    assert coupled(point)[1] == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-7)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_barely_identified_latent_mean_converges(seed):
+    rng, group = np.random.default_rng(seed), np.repeat(np.arange(50), 2)
+    mean, trait, own = rng.normal(0, [[0.45], [1], [0.5]], (3, 50))[:, group]
+    exposure = rng.normal(mean, 0.9)
+    data = pd.DataFrame({"id": group, "X": exposure, "Z": trait, "Y": rng.normal(exposure + mean - trait + own)})
+    model = lm.Model(FORMULA, data)
+    assert summary.convergence_problems(model.read(model.fit(random_seed=seed, progressbar=False))) == []
+
+
+def test_crossed_effects_match_the_posterior_on_a_grid_of_their_sd():
+    rng, data = np.random.default_rng(0), grouped_data(np.resize([1, 2, 3], 90))
+    data["f"] = rng.integers(12, size=len(data))
+    data["y"] += rng.normal(0, 0.7, 12)[data["f"]]
+    priors = dict.fromkeys(("Intercept", "x", "z"), "normal(0, 5)") | {"1|f_sigma": "exponential(1)"}
+    priors |= {"sigma": "constant(1)", "1|g_sigma": "constant(1)"}
+    model = lm.Model("y ~ x + z + (1|g) + (1|f)", data, priors=priors, center_predictors=False)
+    posterior = model.fit(random_seed=1, progressbar=False)["posterior"]
+
+    items, groups = (pd.get_dummies(data[name]).to_numpy(float) for name in ("f", "g"))
+    fixed, sds = data[["x", "z"]].assign(one=1).to_numpy(), np.linspace(0.005, 3, 150)
+    covariances = [np.eye(len(data)) + groups @ groups.T + 25 * fixed @ fixed.T + s**2 * items @ items.T for s in sds]
+    weights = special.softmax([stats.multivariate_normal(cov=c).logpdf(data["y"]) for c in covariances] - sds)
+    effects = [s**2 * items.T @ np.linalg.solve(c, data["y"]) for s, c in zip(sds, covariances, strict=True)]
+    for name, expected in (("1|f_sigma", weights @ sds), ("1|f", weights @ effects)):
+        draws = posterior[name].to_dataset()
+        assert (az.ess(draws)[name] > 1500).all()
+        assert (np.abs(draws[name].mean(("chain", "draw")) - expected) < 4 * az.mcse(draws)[name]).all()
+
+
+def test_the_vector_operations_agree_with_numpy():
+    points = np.concatenate([np.linspace(-40, 40, 1001), [-700, -1e-20, 700, 1e9]])
+    values, slopes = operations.Softplus.loop.py_func(points)
+    np.testing.assert_allclose(values, np.logaddexp(0, points), rtol=1e-12)
+    np.testing.assert_allclose(slopes, special.expit(points), rtol=1e-12)
+    assert np.isnan(operations.Softplus.loop.py_func(np.array([np.nan]))[0][0])
+    codes = np.random.default_rng(0).integers(7, size=len(points))
+    totals = operations.Collect.loop.py_func(points, codes, np.array(9))
+    np.testing.assert_allclose(totals, np.bincount(codes, points, minlength=9))
+
+
+def test_a_setting_that_nutpie_lacks_is_named(siblings):
+    with pytest.raises(lm.ModelError, match="max_depth"):
+        lm.Model(FORMULA, siblings).fit(nuts={"max_depth": 5}, progressbar=False)
 
 
 def test_other_names_sizes_and_constants_reuse_the_compiled_code(siblings):

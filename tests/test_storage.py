@@ -204,6 +204,20 @@ def test_a_file_of_format_1_still_predicts_its_stored_values():
     assert "StudentT" in str(model)
 
 
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [("format-1-rules", "mu"), ("format-1-gaps", "mu"), ("format-1-bern", "p"), ("format-2", "mu")],
+)
+def test_a_saved_fit_makes_the_group_values_that_it_made_when_it_was_fitted(name, parameter, tmp_path):
+    """These files hold none of them, but the state to make them and the predictions that followed."""
+    model, idata = lm.load(FIXTURES / f"{name}.lmfit")
+    model.save(tmp_path / "again", idata)
+    for loaded, _ in (lm.load(FIXTURES / f"{name}.lmfit"), lm.load(tmp_path / "again")):
+        assert {p.name for p in loaded.table.parameters} == set(idata.posterior.data_vars) - {parameter}
+        predicted = loaded.predict(idata, inplace=False).posterior[parameter]
+        np.testing.assert_allclose(predicted, idata.posterior[parameter], rtol=1e-8, atol=1e-10)
+
+
 # The caller's own code
 
 OWN_LINK = lm.Link("doubled", lambda mu: mu / 2, lambda eta: 2 * eta, lambda eta: 2 * eta)

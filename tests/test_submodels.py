@@ -173,3 +173,52 @@ def test_group_means_that_differ_only_by_rounding_stay_out(time, groups, size):
 def test_a_level_that_never_changes_within_a_group_is_named():
     with pytest.warns(UserWarning, match=r"within\(f, gr=g\) does not vary for the levels 'stayer'"):
         lm.Model("y ~ within(f, g)", DATA.assign(f=DATA["f"].mask(DATA["g"] < 3, "stayer")))
+
+
+COPIES = {
+    "centred": lambda d: d["x"] - d["x"].mean(),
+    "rounded z-score": lambda d: ((d["x"] - d["x"].mean()) / d["x"].std()).round(3),
+    "square": lambda d: d["x"] ** 2,
+    "logarithm": lambda d: np.log(d["x"] - d["x"].min() + 0.01),
+    "median split": lambda d: (d["x"] > d["x"].median()) * 1,
+    "product": lambda d: d["x"] * d["z"],
+    "group mean": lambda d: d.groupby("g")["x"].transform("mean"),
+}
+
+
+def exposure_terms(formula, data):
+    return [term.name for term in lm.Model(formula, data).design.variables["x"].predictors["mu"].slopes]
+
+
+@pytest.mark.parametrize("copy", COPIES.values(), ids=COPIES)
+def test_a_column_computed_from_the_exposure_stays_out_of_its_submodel(copy):
+    data = grouped_data([3] * 40).assign(copy=copy)
+    assert exposure_terms("y ~ copy + z + w + latent(x, gr=g) + (1|g)", data) == ["z", "w", "between(w, gr=g)"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda d: d["x"] + 0.05 * d["w"],
+        lambda d: (d["x"] == d["x"].max()) * 1,
+        lambda d: d["w"].mask(d["x"] == d["x"].max(), 1e6),
+    ],
+)
+def test_a_column_that_only_resembles_the_exposure_stays_in(other):
+    data = grouped_data([3] * 40).assign(other=other)
+    assert "other" in exposure_terms("y ~ x + other + latent(x, gr=g) + (1|g)", data)
+
+
+def test_a_column_centred_at_the_observed_group_means_is_refused_beside_the_latent_mean():
+    data = grouped_data([3] * 40).assign(xw=lambda d: d["x"] - d.groupby("g")["x"].transform("mean"))
+    with pytest.raises(lm.ModelError, match=r"xw is x minus its observed mean.*latent=True"):
+        lm.Model("y ~ xw + latent(x, gr=g) + (1|g)", data)
+
+
+@pytest.mark.parametrize(("count", "means"), [(5, 5), (6, 0), (9, 0)])
+def test_generated_means_never_fit_every_group(count, means):
+    columns = {f"w{index}": np.random.default_rng([1, index]).normal(size=160) for index in range(count)}
+    data = grouped_data([20] * 8).assign(**columns)
+    terms = exposure_terms(f"y ~ x + z + {' + '.join(columns)} + latent(x, gr=g) + (1|g)", data)
+    assert sum(term.startswith("between") for term in terms) == means
+    assert {"z", *columns} <= set(terms)

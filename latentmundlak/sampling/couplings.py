@@ -4,95 +4,90 @@ docs/mathematics.md derives it. `kernels` applies the couplings, in order, to th
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.formula.calls import Special
-from latentmundlak.graph.parameters import ParameterTable
+from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.sampling.kernels import PER_SD
 from latentmundlak.sampling.priors import PriorLayout
-
-# A coupling: the position that changes, the position that drives it, a third position or PER_SD, and two constants.
-type Coupling = tuple[int, int, int, float, float]
 
 # Below this share of its plug-in's sd, a latent value's sd leaves the effect to its default prior.
 _PRIOR_TAKES_OVER = 0.05
 
 
+class Coupling(NamedTuple):
+    """Between positions in the parameter vector: moved -= driver * (weight * third + offset).
+
+    If `third` is PER_SD: moved *= weight / hypot(driver, offset).
+    """
+
+    moved: int
+    driver: int
+    third: int
+    weight: float
+    offset: float
+
+
 def couplings_of(table: ParameterTable, layout: PriorLayout) -> np.ndarray:
-    is_open = np.isnan(layout.fixed) & np.isinf(layout.lower) & np.isinf(layout.upper) & ~layout.follows
+    is_open = np.isnan(layout.fixed) & np.isinf(layout.lower) & np.isinf(layout.upper)
     found = [
         coupling
         for variable, name, linear in table.design.linear_predictors()
         if name == variable.parent and not variable.coding.coefficient_levels
         for term in linear.slopes
         for coupling in _of_term(table, linear, term)
-        if is_open[coupling[0]]
+        if is_open[coupling.moved] and coupling.moved not in (coupling.driver, coupling.third)
     ]
-    # An effect must be on its own scale before it shifts any other parameter.
-    return np.array(sorted(found, key=lambda coupling: coupling[2] != PER_SD), dtype=float).reshape(-1, 5)
+    return np.array(found, dtype=float).reshape(-1, len(Coupling._fields))
 
 
 def _of_term(table: ParameterTable, linear: Linear, term: Term) -> Iterator[Coupling]:
     special = term.special
-    if special is None or not term.factors or term.width != 1 or special.kind not in ("latent", "me", "mi"):
+    if special is None or special.kind not in ("latent", "me", "mi") or special.scale != "link" or term.width != 1:
         return
-    latent = table.design.variables[special.variable]
-    submodel, spread = latent.predictors[latent.parent], _spread_of(table, latent, special)
-    if spread is None or special.scale != "link" or not isinstance(submodel, Linear):
+    latent, effect = table.design.variables[special.variable], table.by_slot[linear.prefix + term.name]
+    submodel, sd, typical_sd = latent.predictors[latent.parent], _sd_of(table, latent, special), term.plug_in.std()
+    if sd is None or not isinstance(submodel, Linear) or typical_sd == 0:
         return
-    coefficient = table.by_slot[linear.prefix + term.name]
-    effect, typical_sd = coefficient.positions.item(), float(term.plug_in.std())
-    tightness = np.max(coefficient.typical.args["sigma"] / coefficient.prior.args.get("sigma", np.inf))
-    floor = _PRIOR_TAKES_OVER * typical_sd * max(float(tightness), 1)
-    yield effect, spread, PER_SD, float(np.hypot(typical_sd, floor)), floor
-    centre = dict(table.centring(linear)).get(coefficient, np.zeros(1)).item()
+    tightness = np.max(effect.slot.typical.args["sigma"] / effect.prior.args.get("sigma", np.inf), initial=1)
+    position, floor = effect.positions.item(), _PRIOR_TAKES_OVER * typical_sd * tightness
+    yield Coupling(position, sd.positions.item(), PER_SD, np.hypot(typical_sd, floor), floor)
+    centre = dict(table.centring(linear)).get(effect, np.zeros(1)).item()
     for shared in submodel.terms:
         own = table.by_slot.get(linear.prefix + shared.name)
-        if (
-            own is None
-            or shared.factors
-            or own.positions.size != shared.width
-            or not _is_absorbed(table, shared, special)
-        ):
-            continue
-        theirs = table.by_slot[submodel.prefix + shared.name].positions
-        for absorbing, absorbed in zip(own.positions.flat, theirs.flat, strict=True):
-            yield absorbing, effect, absorbed, 1.0, -centre if shared.kind == "intercept" else 0.0
-    for deviation in (other for other in linear.slopes if other.special and other.width == 1):
-        within = deviation.special
-        if (
-            within.kind == "within"
-            and within.latent
-            and (within.variable, within.group) == (latent.name, special.group)
-        ):
-            slope = table.by_slot[linear.prefix + deviation.name].positions.item()
-            yield effect, slope, slope, 0.0, -1.0
+        if own and own.positions.size == shared.width and _is_part_of(special, shared, table):
+            offset = -centre if shared.kind == "intercept" else 0.0
+            pairs = zip(own.positions.flat, table.by_slot[submodel.prefix + shared.name].positions.flat, strict=True)
+            yield from (Coupling(moved, position, third, 1.0, offset) for moved, third in pairs)
+    # Beside a latent deviation the coefficient is the between effect: the contextual one plus that slope.
+    for other in (other for other in linear.slopes if _is_deviation_from(special, other.special)):
+        slope = table.by_slot[linear.prefix + other.name].positions.item()
+        yield Coupling(position, slope, slope, 0.0, -1.0)
 
 
-def _spread_of(table: ParameterTable, latent: Variable, special: Special) -> int | None:
-    """The position of the sd of the latent value, unless exact measurements settle that."""
+def _sd_of(table: ParameterTable, latent: Variable, special: Special) -> Parameter | None:
+    """The sd of the latent value given its predictors, unless exact measurements settle that."""
     if special.kind != "latent":
         is_noisy = latent.measurements(table.design.sample).measurement_se is not None and latent.coding.is_gaussian
-        sd = table.by_slot.get(f"{latent.prefix}sigma") if is_noisy else None
-    else:
-        intercepts = (
-            record.hyperparameters.get("sigma")
-            for effect, record in table.effects.items()
-            if record.slot.variable is latent
-            and record.slot.parameter == latent.parent
-            and effect.term.kind == "intercept"
-            and effect.group == special.group
-        )
-        sd = next(intercepts, None)
-    return None if sd is None else sd.positions.item()
+        return table.by_slot.get(f"{latent.prefix}sigma") if is_noisy else None
+    for effect, record in table.effects.items():
+        is_own = record.slot.variable is latent and record.slot.parameter == latent.parent
+        if is_own and effect.term.kind == "intercept" and effect.group == special.group:
+            return record.hyperparameters.get("sigma")
+    return None
 
 
-def _is_absorbed(table: ParameterTable, term: Term, special: Special) -> bool:
-    """Whether this term of the sub-model is part of the latent value."""
-    if special.kind != "latent" or term.kind == "intercept":
-        return True
+def _is_part_of(special: Special, term: Term, table: ParameterTable) -> bool:
+    """Whether an observed term of the sub-model enters the latent value."""
+    if term.factors or special.kind != "latent" or special.group is None:
+        return not term.factors
     rows = table.design.variables[special.variable].measurements(table.design.sample).rows
     return not table.design.sample.grouping(special.group).varies(term.plug_in, rows.selected).any()
+
+
+def _is_deviation_from(mean: Special, other: Special | None) -> bool:
+    return other is not None and other.latent and (other.variable, other.group) == (mean.variable, mean.group)

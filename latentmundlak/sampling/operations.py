@@ -31,7 +31,7 @@ def _softplus_and_slope(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rest, decay, series = halvings * _LOG_2 - distance, 0.0, 0.0
         for index in range(len(_EXP_SERIES)):
             decay = decay * rest + _EXP_SERIES[index]
-        decay *= np.int64((1023 - halvings) << 52).view(np.float64)  # now exp(-|x|)
+        decay *= np.int64((1023 - np.int64(halvings)) << 52).view(np.float64)  # now exp(-|x|)
         ratio = decay / (2 + decay)  # log(1 + decay) is 2 artanh(ratio)
         for index in range(len(_ARTANH_SERIES)):
             series = series * (ratio * ratio) + _ARTANH_SERIES[index]
