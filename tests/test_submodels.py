@@ -182,7 +182,6 @@ COPIES = {
     "logarithm": lambda d: np.log(d["x"] - d["x"].min() + 0.01),
     "median split": lambda d: (d["x"] > d["x"].median()) * 1,
     "product": lambda d: d["x"] * d["z"],
-    "group mean": lambda d: d.groupby("g")["x"].transform("mean"),
 }
 
 

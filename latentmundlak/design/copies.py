@@ -14,7 +14,7 @@ _LEAST_ROWS, _LEAST_STEPPED = 20, 5  # with fewer, a match may be chance
 
 
 def copies_of(exposure: Variable, terms: list[Term], sample: Sample) -> list[Term]:
-    """The terms that are a cubic or monotone function of the exposure, its group means, or its product with a term."""
+    """The terms that are a cubic or monotone function of the exposure, or its product with another term."""
     measured = exposure.measurements(sample)
     if exposure.spec.unit is not None or measured.observed.sum() < _LEAST_ROWS:
         return []
@@ -23,14 +23,13 @@ def copies_of(exposure: Variable, terms: list[Term], sample: Sample) -> list[Ter
     plain = [term for term in terms if term.width == 1 and not term.factors and len(term.plug_in) == sample.size]
     if not plain:
         return []
-    columns, found = [term.plug_in[rows, 0] for term in plain], np.zeros(len(plain), dtype=bool)
+    columns = [term.plug_in[rows, 0] for term in plain]
     for grouping in map(sample.grouping, exposure.spec.mean_groups):
         means = grouping.means(values[:, None], rows)[grouping.codes[rows], 0]
         for term, is_deviation in zip(plain, _are_spanned(columns, [values - means]), strict=True):
             if is_deviation:
                 raise _mixed_centring(term, exposure, grouping)
-        found |= _are_spanned(columns, [means])
-    found |= _are_spanned(columns, [values, values**2, values**3]) | _are_monotone(columns, values)
+    found = _are_spanned(columns, [values, values**2, values**3]) | _are_monotone(columns, values)
     for index, other in enumerate(columns):
         if not found[index] and (spanned := _are_spanned(columns, [values, other, values * other])).sum() > 1:
             found |= spanned & ~_are_spanned(columns, [values, other])

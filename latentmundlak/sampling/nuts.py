@@ -138,8 +138,8 @@ def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray
     length = run.tune + settings.draws * run.thinning
     try:
         trace = nutpie.sample(
-            model, draws=length - run.tune, tune=run.tune, chains=settings.chains, cores=settings.cores, seed=settings.seed,
-            progress_bar=settings.progressbar, return_raw_trace=True, **options,
+            model, draws=length - run.tune, tune=run.tune, chains=settings.chains, cores=settings.cores,
+            seed=settings.seed, progress_bar=settings.progressbar, return_raw_trace=True, **options,
         )  # fmt: skip
     except (AttributeError, OverflowError, TypeError) as error:  # how it refuses a setting
         raise ModelError(f"nutpie does not accept nuts={settings.nuts}: {error}") from error
