@@ -77,4 +77,4 @@ def _needs_general(table: ParameterTable, backend: Backend, settings: Settings) 
         return "a likelihood that is a function"
     if not potential_names(backend.potentials) <= {parameter.name for parameter in table.parameters}:
         return "a potential on anything but the model's parameters"
-    return next((f"{name}=" for name in ("initvals", "step") if name in settings.for_pymc), None)
+    return next((f"{name}=" for name in ("initvals", "step", "start") if name in settings.for_pymc), None)
