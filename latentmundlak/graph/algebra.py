@@ -1,6 +1,7 @@
 """Rewriting expressions: linear forms, sums over groups and substitution."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -83,22 +84,67 @@ def group_sum(node: Node, source: Unit, target: Unit | None) -> Node:
     """
     if source is target or node is ZERO:
         return node
+    with suppress(NotLinear):
+        return _summed_now(node, source, target, None if target is None else source.parents[target])
+    if cases := _by_masks(node, source, partial(_varies, target)):
+        return add_all(group_sum(case, source, target) for case in cases)
+    with suppress(NotLinear):
+        return _by_crossed(node, source, target)
+    return _summed_later(node, source, target)
 
-    def varies(part: Node) -> bool:
-        return part.unit is not None and not (target is not None and target.is_within(part.unit))
+
+def _varies(target: Unit | None, node: Node) -> bool:
+    return node.unit is not None and not (target is not None and target.is_within(node.unit))
+
+
+def _summed_now(node: Node, source: Unit, target: Unit | None, codes: np.ndarray | None) -> Node:
+    varies = partial(_varies, target)
 
     def is_column(part: Node) -> bool:
         if varies(part) and part.op not in ("data", "dot", *ELEMENTWISE):
             raise NotLinear
         return varies(part) and not part.args
 
-    try:
-        form = linear_form(node, is_column, _column_product, descend=varies)
-    except NotLinear:
-        if cases := _by_masks(node, source, varies):
-            return add_all(group_sum(case, source, target) for case in cases)
-        return shared(("sum", node.serial, source, target), lambda: Node("sum", (node,), target, source))
-    return add_all(coefficient * _summed_column(column, source, target) for column, coefficient in form.items())
+    form = linear_form(node, is_column, _column_product, descend=varies)
+    if any(map(varies, form.values())):
+        raise NotLinear
+    return add_all(weight * _summed_column(column, source, target, codes) for column, weight in form.items())
+
+
+def _summed_later(node: Node, source: Unit, target: Unit | None) -> Node:
+    return shared(("sum", node.serial, source, target), lambda: Node("sum", (node,), target, source))
+
+
+def _by_crossed(node: Node, source: Unit, target: Unit | None) -> Node:
+    """Sums the effects of crossed groups apart from the rest, once for each pair of groups that meet."""
+
+    def is_crossed(part: Node) -> bool:
+        return part.op in ("effect", "given") and _varies(target, part) and not part.home.is_within(target)
+
+    form = linear_form(node, is_crossed, descend=partial(_varies, target))
+    if target is None or list(form) == [ONE]:
+        raise NotLinear
+    total = group_sum(form.pop(ONE, ZERO), source, target)
+    for unknown, coefficient in form.items():
+        cells, codes = _cells(source, target, unknown.home)
+        try:
+            if 2 * cells.size > source.size:
+                raise NotLinear
+            total += _summed_later(_summed_now(coefficient, source, cells, codes) * unknown, cells, target)
+        except NotLinear:
+            total += _summed_later(coefficient * unknown, source, target)
+    return total
+
+
+def _cells(source: Unit, first: Unit, second: Unit) -> tuple[Unit, np.ndarray]:
+    """The pairs of groups that occur, and each element's pair."""
+    if (first, second) not in source.crossings:
+        pairs = source.parents[first] * second.size + source.parents[second]
+        _, examples, codes = np.unique(pairs, return_index=True, return_inverse=True)
+        coarser = [unit for unit in source.parents if first.is_within(unit) or second.is_within(unit)]
+        parents = {unit: source.parents[unit][examples] for unit in coarser}
+        source.crossings[first, second] = Unit("cells", len(examples), parents, source.relatives), codes
+    return source.crossings[first, second]
 
 
 def _by_masks(node: Node, source: Unit, varies: Callable[[Node], bool]) -> list[Node]:
@@ -136,18 +182,18 @@ def _column_product(first: Node, second: Node) -> Node:
     return shared(("weighted", weights.serial, columns.serial), weighted)
 
 
-def _summed_column(column: Node, source: Unit, target: Unit | None) -> Node:
+def _summed_column(column: Node, source: Unit, target: Unit | None, codes: np.ndarray | None) -> Node:
     def summed() -> Node:
         if column.op != "dot":
             values = np.broadcast_to(spread(column.payload, column.unit, source), source.size)
-            if target is None:
+            if target is None or codes is None:
                 return data(values.sum())
-            return data(np.bincount(source.parents[target], values, target.size), target, column.is_value)
+            return data(np.bincount(codes, values, target.size), target, column.is_value)
         matrix, positions = spread(column.payload[0], column.unit, source), column.payload[1]
-        if target is None:
+        if target is None or codes is None:
             single = Unit("total", 1)
             return Node("sum", (dot(matrix.sum(0, keepdims=True), positions, single),), None, single)
-        return dot(summing_matrix(source.parents[target], target.size) @ matrix, positions, target)
+        return dot(summing_matrix(codes, target.size) @ matrix, positions, target)
 
     return shared(("summed", column.serial, source, target), summed)
 
