@@ -265,3 +265,25 @@ def test_indexed_response_is_me_by_group():
         "m_sigma": 0.6,
     }
     assert log_likelihood(by_index, v) == pytest.approx(log_likelihood(by_group, v))
+
+
+@pytest.mark.parametrize("sizes", [[2, 3] * 6, [40, 25, 60, 30]], ids=["few rows to a cell", "many"])
+def test_crossed_effects_given_as_data_leave_a_multivariate_normal(sizes):
+    data, normals = grouped_data(sizes), np.array([0.4, -1.3, 0.9])
+    values = {"Intercept": 0.3, "x": 0.8, "1|g_sigma": 0.6, "1|f_sigma": 1.4, "x|f_sigma": 0.5, "sigma": 0.7}
+    codes = data["f"].map({"a": 0, "b": 1, "c": 2})
+    mean = 0.3 + 1.4 * normals[codes] + (0.8 - 0.5 * normals[codes]) * data["x"]
+    expected = stats.multivariate_normal(mean, 0.6**2 * same(data["g"]) + 0.7**2 * np.eye(len(data))).logpdf(data["y"])
+    found = log_likelihood(lm.Model("y ~ x + (1|g) + (x|f)", data), values, {"1|f": normals, "x|f": -normals})
+    assert found == pytest.approx(expected, rel=1e-9)
+
+
+def test_a_wide_pooled_model_is_a_multivariate_normal():
+    rng, data = np.random.default_rng(0), grouped_data([2] * 150)
+    columns = rng.normal(size=(len(data), 15)) * np.logspace(-6, 6, 15)
+    names, slopes = [f"c{index}" for index in range(15)], rng.normal(size=15) / np.logspace(-6, 6, 15)
+    data[names], data["y"] = columns, data["y"] + 1e6
+    values = {"Intercept": 1e6, "1|g_sigma": 0.6, "sigma": 0.7} | dict(zip(names, slopes, strict=True))
+    normal = stats.multivariate_normal(1e6 + columns @ slopes, 0.6**2 * same(data["g"]) + 0.7**2 * np.eye(len(data)))
+    model = lm.Model(f"y ~ {' + '.join(names)} + (1|g)", data)
+    assert log_likelihood(model, values) == pytest.approx(normal.logpdf(data["y"]), rel=1e-8)

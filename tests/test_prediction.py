@@ -1,5 +1,7 @@
 """The rules of prediction, on posteriors whose parameters are fixed so that the answers are known."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,10 @@ from scipy import special, stats
 from test_closed_forms import FORMULA, LATENT, VALUES
 
 import latentmundlak as lm
+from latentmundlak.graph import blocks
+from latentmundlak.graph.numeric import Evaluator
 from latentmundlak.results import tree
+from latentmundlak.results.recovery import Recovery
 from latentmundlak.results.tree import dataset, labelled
 from latentmundlak.sampling.settings import seed_of
 
@@ -175,3 +180,18 @@ def test_values_too_large_to_store_are_the_same_on_request(monkeypatch):
     np.testing.assert_allclose(predicted(model, deferred, data[::7]), predicted(model, stored, data[::7]))
     with pytest.raises(lm.ModelError, match="no group 999"):
         model.draws(deferred, "1|g", groups=[999])
+
+
+@pytest.mark.parametrize("formula", [lm.bf("y ~ x + (1|g)", "sigma ~ w"), "y ~ me(x, s) + (1|g)"])
+def test_large_groups_are_recovered_alike_in_little_memory(formula, monkeypatch):
+    model = lm.Model(formula, grouped_data([3000, 2, 2000, 5]))
+    plan, vector = model.plan(True), np.random.default_rng(0).uniform(0.3, 1, (model.table.size, 500))
+    recovery = Recovery(plan.density, vector, {}, None, 1, 500)
+    whole = Evaluator(vector, recovery.supply)(plan.density.recovered(plan.outputs["1|g"].nodes.values()))[0]
+    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 4000)
+    tracemalloc.start()
+    (found,) = recovery.values([plan.outputs["1|g"]])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(found, whole, rtol=1e-9, atol=1e-11)
+    assert peak < 8 * 3000 * 500

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -23,7 +21,6 @@ from latentmundlak.graph.families import Distribution
 type Supply = Callable[[Node, np.ndarray], np.ndarray]
 
 _THROUGH_NUMPY = "FAST_COMPILE"  # PyTensor's mode that compiles nothing
-_BLOCK_VALUES = 2**17  # a block's intermediate arrays should stay in the processor's cache
 
 
 def at_zero(given: Supply | None = None) -> Supply:
@@ -32,7 +29,7 @@ def at_zero(given: Supply | None = None) -> Supply:
 
 
 class Evaluator:
-    """`selection` restricts units to some of their elements; see `select`."""
+    """`selection` restricts units to some of their elements; see `blocks.select`."""
 
     def __init__(
         self, vector: np.ndarray, supply: Supply | None = None, selection: dict[Unit, np.ndarray] | None = None
@@ -143,55 +140,6 @@ class _Locked:
             return self.function(*arrays)
 
 
-def select(roots: list[Node], unit: Unit, index: np.ndarray) -> dict[Unit, np.ndarray]:
-    """The elements of each unit that the roots need at the sorted `index` of `unit`."""
-    nodes = [node for node in walk(roots, lambda node: node.unit is not None) if node.unit is not None]
-    units = {unit, *(node.unit for node in nodes if node.unit is not None)}
-    sums = {(node.payload, node.unit) for node in nodes if node.op == "sum" and node.unit is not None}
-    units |= {source for source, _ in sums}
-    selection, empty = {unit: index}, np.arange(0)
-    while True:
-        size = sum(map(len, selection.values()))
-        for child in list(selection):
-            for parent in units.intersection(child.parents):
-                selection[parent] = np.union1d(selection.get(parent, empty), child.parents[parent][selection[child]])
-        for source, target in sums:
-            members = np.flatnonzero(np.isin(source.parents[target], selection.get(target, empty), kind="table"))
-            selection[source] = np.union1d(selection.get(source, empty), members)
-        if not sums or sum(map(len, selection.values())) == size:
-            return selection
-
-
-def evaluate_in_blocks(
-    roots: list[Node], unit: Unit, vector: np.ndarray, supply: Supply, index: np.ndarray | None = None
-) -> np.ndarray:
-    """The roots at some elements of `unit`, or all, as an array of root by element by draw."""
-    index = np.arange(unit.size) if index is None else index
-    result = np.empty((len(roots), len(index), vector.shape[1]))
-    scalars = Evaluator(vector, supply)
-    shared = [node for node in walk(roots, lambda node: node.unit is not None) if node.unit is None]
-    scalars.known.update(zip(shared, scalars(shared), strict=True))
-    # Neighbours in the coarsest grouping go in one block, so that few groups are visited twice.
-    unknowns = [node for node in walk(roots, lambda node: node.unit is not None) if node.op in ("effect", "given")]
-    parents = [parent for parent in unit.parents if any(node.unit is parent for node in unknowns)]
-    keys = [unit.parents[parent][index] for parent in sorted(parents, key=lambda parent: -parent.size)]
-    order = np.lexsort([index, *keys])
-    step = max(8, _BLOCK_VALUES // vector.shape[1])
-
-    def fill(start: int) -> None:
-        places = order[start : start + step]
-        evaluator = Evaluator(vector, supply, select(roots, unit, np.unique(index[places])))
-        evaluator.known = scalars.known
-        rows = np.searchsorted(evaluator.index(unit), index[places])
-        is_whole = len(rows) == len(evaluator.index(unit)) and (np.diff(rows) == 1).all()
-        for target, values in zip(result, evaluator.on(roots, unit), strict=True):
-            target[places] = values if is_whole else values[rows]
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(fill, range(0, len(index), step)))
-    return result
-
-
 def keyed_normals(seed: int, name: str, index: np.ndarray, draws: int) -> np.ndarray:
     """Standard normals that depend only on the seed, the name, the element and the draw."""
     bits = np.random.Philox(key=[seed, zlib.crc32(name.encode())])
@@ -200,18 +148,6 @@ def keyed_normals(seed: int, name: str, index: np.ndarray, draws: int) -> np.nda
         state["state"]["counter"][3] = element
         bits.state = state
         generator.standard_normal(out=row)
-    return result
-
-
-def over_draws(compute: Callable[[slice], np.ndarray], size: int, draws: int, rows: int) -> np.ndarray:
-    """`compute` for a few draws at a time, in parallel. It returns `size` values per draw, from `rows` inputs."""
-    result, step = np.empty((size, draws)), max(1, _BLOCK_VALUES // rows)
-
-    def fill(start: int) -> None:
-        result[:, start : start + step] = compute(slice(start, min(start + step, draws)))
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(fill, range(0, draws, step)))
     return result
 
 

@@ -8,8 +8,9 @@ import xarray as xr
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey
+from latentmundlak.graph.blocks import evaluate_in_blocks
 from latentmundlak.graph.builder import Builder, Knowledge
-from latentmundlak.graph.numeric import Evaluator, evaluate_in_blocks
+from latentmundlak.graph.numeric import Evaluator
 from latentmundlak.graph.true_values import choice_values
 from latentmundlak.results.fit import Fit
 

@@ -15,11 +15,12 @@ from scipy.special import logsumexp
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.formula.calls import GroupKey, column_names
 from latentmundlak.graph.algebra import linear_form, substitute
+from latentmundlak.graph.blocks import over_draws
 from latentmundlak.graph.builder import Builder, Knowledge
 from latentmundlak.graph.density import Density, collapsed, summed_over_choices
 from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, data, leaves, square
 from latentmundlak.graph.families import normal_density
-from latentmundlak.graph.numeric import Evaluator, at_zero, over_draws
+from latentmundlak.graph.numeric import Evaluator, at_zero
 from latentmundlak.graph.observations import Observation, observation_of
 from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.graph.sites import with_sites

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from latentmundlak.graph.blocks import over_draws
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.density import Density, collapsed
 from latentmundlak.graph.expression import Node, Unit, leaves, spread, walk
-from latentmundlak.graph.numeric import Evaluator, over_draws, summed_to
+from latentmundlak.graph.numeric import Evaluator, summed_to
 from latentmundlak.graph.observations import observation_of
 from latentmundlak.graph.sites import with_sites
 from latentmundlak.results.fitted_values import FittedValues

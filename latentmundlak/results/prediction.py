@@ -10,10 +10,11 @@ from latentmundlak.design.assemble import new_sample
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import trials_of
 from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.graph.blocks import evaluate_in_blocks
 from latentmundlak.graph.builder import Builder, Knowledge
 from latentmundlak.graph.expression import Node, data
 from latentmundlak.graph.families import Distribution, Parameters
-from latentmundlak.graph.numeric import Evaluator, evaluate_in_blocks, random_function
+from latentmundlak.graph.numeric import Evaluator, random_function
 from latentmundlak.graph.observations import observation_of
 from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.memory import require_memory

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentmundlak.graph.blocks import evaluate_in_blocks
 from latentmundlak.graph.density import Density
 from latentmundlak.graph.expression import Node
-from latentmundlak.graph.numeric import Evaluator, Supply, evaluate_in_blocks, keyed_normals
+from latentmundlak.graph.numeric import Evaluator, Supply, keyed_normals
 from latentmundlak.graph.observations import Output
 
 

@@ -5,8 +5,9 @@ import numpy as np
 from latentmundlak.design.records import Variable
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph.algebra import NotLinear, linear_form
+from latentmundlak.graph.blocks import select
 from latentmundlak.graph.expression import ONE, ZERO, Node, add_all, square
-from latentmundlak.graph.numeric import Evaluator, at_zero, select
+from latentmundlak.graph.numeric import Evaluator, at_zero
 from latentmundlak.results.fit import Fit
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(21)
