@@ -15,7 +15,8 @@ from nutpie.compile_pymc import CompiledPyMCModel
 from threadpoolctl import ThreadpoolController
 
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.numeric import Evaluator
+from latentmundlak.graph.blocks import evaluate_in_blocks
+from latentmundlak.graph.numeric import at_zero
 from latentmundlak.graph.plan import Plan
 from latentmundlak.memory import require_memory
 from latentmundlak.sampling import kernels
@@ -168,5 +169,5 @@ def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dic
     spans = {normal.payload.name: places[places >= 0] - count for normal, places in target.program.normals.items()}
     normals = {name: values[span[0] : span[-1] + 1] for name, span in spans.items()}
     for normal, sd in target.sds.items():
-        normals[normal.payload.name] *= Evaluator(vector).on([sd], normal.home)[0]
+        normals[normal.payload.name] *= evaluate_in_blocks([sd], normal.home, vector, at_zero())[0]
     return vector, normals
