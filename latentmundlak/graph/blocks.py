@@ -12,6 +12,7 @@ from latentmundlak.graph.expression import Node, Unit, leaves, walk
 from latentmundlak.graph.numeric import Evaluator, Supply
 
 _BLOCK_VALUES = 2**17  # a block's intermediate arrays should stay in the processor's cache
+_LARGEST_REUSED = 4_000_000
 _BLOCKS_PER_SUM = 32  # evaluated together before they are added up
 
 
@@ -45,11 +46,8 @@ def evaluate_in_blocks(
     scalars = Evaluator(vector, supply)
     shared = [node for node in walk(roots, lambda node: node.unit is not None) if node.unit is None]
     scalars.known.update(zip(shared, scalars(shared), strict=True))
-    # Neighbours in the coarsest grouping go in one block, so that few groups are visited twice.
-    unknowns = [node for node in walk(roots, lambda node: node.unit is not None) if node.op in ("effect", "given")]
-    parents = [parent for parent in unit.parents if any(node.unit is parent for node in unknowns)]
-    keys = [unit.parents[parent][index] for parent in sorted(parents, key=lambda parent: -parent.size)]
-    order = np.lexsort([index, *keys])
+    order = _visiting_order(roots, unit, index)
+    np.empty(_LARGEST_REUSED)  # once glibc has seen this freed, it keeps the blocks' memory instead of unmapping it
 
     def fill(start: int) -> None:
         places = order[start : start + step]
@@ -63,6 +61,16 @@ def evaluate_in_blocks(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(fill, range(0, len(index), step)))
     return result
+
+
+def _visiting_order(roots: list[Node], unit: Unit, index: np.ndarray) -> np.ndarray:
+    """A block should hold whole groups, so that none is visited twice, and equal sizes, which `Evaluator` takes once."""
+    nodes = list(walk(roots, lambda node: node.unit is not None))
+    homes = {node.unit for node in nodes if node.op in ("effect", "given")}
+    parents = sorted(homes.intersection(unit.parents), key=lambda parent: (-parent.size, parent.name))
+    columns = (node.payload[index] for node in nodes if node.op == "data" and node.unit is unit and not node.is_value)
+    counts = [column for column in columns if not (column % 1).any()]
+    return np.lexsort([index, *counts, *(unit.parents[parent][index] for parent in parents)])
 
 
 def _without_long_sums(

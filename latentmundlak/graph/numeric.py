@@ -81,13 +81,19 @@ class Evaluator:
         return np.searchsorted(self.selection[parent], codes) if parent in self.selection else codes
 
     def _spread(self, value: Any, source: Unit | None, target: Unit | None) -> Any:
-        return value if source is None or target is None or source is target else value[self._codes(target, source)]
+        is_ready = source is None or target is None or source is target or len(value) == 1
+        return value if is_ready else value[self._codes(target, source)]
+
+    def _column(self, values: np.ndarray, unit: Unit) -> np.ndarray:
+        """Selected values that are all equal get one row, and so does all that is computed from them."""
+        picked = self._picked(values, unit)[:, None]
+        return picked[:1] if unit in self.selection and (picked == picked[:1]).all() else picked
 
     def _evaluate(self, node: Node, args: list[Any]) -> Any:
         unit = node.unit
         match node.op:
             case "constant" | "data":
-                return node.payload if unit is None else self._picked(node.payload, unit)[:, None]
+                return node.payload if unit is None else self._column(node.payload, unit)
             case "parameter":
                 return self.vector[node.payload]
             case "dot" if unit is not None:
