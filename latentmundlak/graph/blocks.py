@@ -12,8 +12,10 @@ from latentmundlak.graph.expression import Node, Unit, leaves, walk
 from latentmundlak.graph.numeric import Evaluator, Supply
 
 _BLOCK_VALUES = 2**17  # a block's intermediate arrays should stay in the processor's cache
-_LARGEST_REUSED = 4_000_000
 _BLOCKS_PER_SUM = 32  # evaluated together before they are added up
+
+# Once glibc has seen an array of this size freed, it reuses the blocks' memory instead of mapping it anew each time.
+np.empty(4_000_000)
 
 
 def select(roots: list[Node], unit: Unit, index: np.ndarray) -> dict[Unit, np.ndarray]:
@@ -47,7 +49,6 @@ def evaluate_in_blocks(
     shared = [node for node in walk(roots, lambda node: node.unit is not None) if node.unit is None]
     scalars.known.update(zip(shared, scalars(shared), strict=True))
     order = _visiting_order(roots, unit, index)
-    np.empty(_LARGEST_REUSED)  # once glibc has seen this freed, it keeps the blocks' memory instead of unmapping it
 
     def fill(start: int) -> None:
         places = order[start : start + step]
@@ -64,7 +65,7 @@ def evaluate_in_blocks(
 
 
 def _visiting_order(roots: list[Node], unit: Unit, index: np.ndarray) -> np.ndarray:
-    """A block should hold whole groups, so that none is visited twice, and equal sizes, which `Evaluator` takes once."""
+    """A block should hold whole groups, so that none is visited twice, and of one size, which is computed once."""
     nodes = list(walk(roots, lambda node: node.unit is not None))
     homes = {node.unit for node in nodes if node.op in ("effect", "given")}
     parents = sorted(homes.intersection(unit.parents), key=lambda parent: (-parent.size, parent.name))

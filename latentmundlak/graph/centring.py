@@ -1,20 +1,30 @@
-"""Partial centring of the normals that could be neither eliminated nor standardised, such as crossed effects."""
+"""Partial centring of the normals that could be neither eliminated nor standardised, such as crossed effects.
+
+docs/mathematics.md derives it.
+"""
 
 from latentmundlak.graph.algebra import NotLinear, group_sum, linear_form, substitute
 from latentmundlak.graph.density import Density, site_squares
 from latentmundlak.graph.elimination import Square
-from latentmundlak.graph.expression import ONE, ZERO, Node, add_all, leaves, log, sqrt, square
+from latentmundlak.graph.expression import ONE, ZERO, Node, add_all, data, leaves, log, sqrt, square
+from latentmundlak.graph.pooling import pooled_total
 
 
 def partly_centred(density: Density) -> tuple[Node, dict[Node, Node]]:
-    """The total log density with each such normal in units of its rough posterior sd, and those sds."""
+    """The total log density with each such normal in units of its rough posterior sd, and each in those new terms."""
     squares = [*density.squares, *site_squares(density, density.sites)]
-    precisions = {z: _precision(z, squares) for z in density.sampled() if z not in density.standardised}
-    sds = {normal: 1 / sqrt(precision) for normal, precision in precisions.items() if precision is not ONE}
-    corrections = add_all(
-        group_sum(0.5 * (square(normal) * (1 - square(sd))) + log(sd), normal.home, None) for normal, sd in sds.items()
-    )
-    return substitute([density.total()], {normal: sd * normal for normal, sd in sds.items()})[0] + corrections, sds
+    values, corrections = {}, ZERO
+    for normal in (normal for normal in density.sampled() if normal not in density.standardised):
+        if (precision := _precision(normal, squares)) is ONE:
+            continue
+        unit, root = normal.home, sqrt(precision)
+        total = group_sum(precision, unit, None)
+        common = None if density.sites else _common_precision(normal, squares)
+        stretch = ONE if common is None else sqrt(total / common)
+        values[normal] = normal / root + (stretch - 1) * group_sum(root * normal, unit, None) / total
+        change = 0.5 * (square(normal) - square(values[normal])) - log(root)
+        corrections += group_sum(change, unit, None) + log(stretch)
+    return substitute([density.total()], values)[0] + corrections, values
 
 
 def _precision(normal: Node, squares: list[Square]) -> Node:
@@ -25,5 +35,18 @@ def _precision(normal: Node, squares: list[Square]) -> Node:
             form = linear_form(part.residual, lambda node: node is normal, descend=lambda node: node.op != "sum")
         except NotLinear:
             return ONE
-        total = total + group_sum(part.weight * square(form.get(normal, ZERO)), part.unit, normal.home)
+        total += group_sum(part.weight * square(form.get(normal, ZERO)), part.unit, normal.home)
     return ONE if leaves([total], "effect") or normal.payload.active is not None else total
+
+
+def _common_precision(normal: Node, squares: list[Square]) -> Node | None:
+    """Of a shift in all the normal's elements, which the eliminated groups can mostly take up."""
+    shift = Node("given")
+    residuals = substitute([part.residual for part in squares], {normal: shift})
+    try:
+        loadings = [linear_form(residual, lambda node: node is shift).get(shift, ZERO) for residual in residuals]
+    except NotLinear:
+        return None
+    pairs = [(part, loading) for part, loading in zip(squares, loadings, strict=True) if loading is not ZERO]
+    total = data(normal.home.size) + add_all(pooled_total(part.weight * square(a), part.unit) for part, a in pairs)
+    return None if leaves([total], "effect") else total

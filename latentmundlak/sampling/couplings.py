@@ -70,8 +70,10 @@ def _of_term(table: ParameterTable, linear: Linear, term: Term) -> Iterator[Coup
 
 
 def _sd_of(table: ParameterTable, latent: Variable, special: Special) -> Parameter | None:
-    """The sd of the latent value given its predictors, unless exact measurements settle that."""
+    """The sd of the latent value given its predictors, unless exact measurements settle it or it has two."""
     if special.kind != "latent":
+        if any(linear.effects for _, linear in latent.linear_predictors()):
+            return None
         is_noisy = latent.measurements(table.design.sample).measurement_se is not None and latent.coding.is_gaussian
         return table.by_slot.get(f"{latent.prefix}sigma") if is_noisy else None
     for effect, record in table.effects.items():

@@ -16,7 +16,6 @@ from threadpoolctl import ThreadpoolController
 
 from latentmundlak.errors import ModelError
 from latentmundlak.graph.blocks import evaluate_in_blocks
-from latentmundlak.graph.numeric import at_zero
 from latentmundlak.graph.plan import Plan
 from latentmundlak.memory import require_memory
 from latentmundlak.sampling import kernels
@@ -168,6 +167,7 @@ def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dic
     )
     spans = {normal.payload.name: places[places >= 0] - count for normal, places in target.program.normals.items()}
     normals = {name: values[span[0] : span[-1] + 1] for name, span in spans.items()}
-    for normal, sd in target.sds.items():
-        normals[normal.payload.name] *= evaluate_in_blocks([sd], normal.home, vector, at_zero())[0]
+    for normal, value in target.centred.items():
+        own = normals[normal.payload.name]
+        own[:] = evaluate_in_blocks([value], normal.home, vector, lambda node, at: normals[node.payload.name][at])[0]
     return vector, normals

@@ -48,12 +48,12 @@ class Target:
 
     def __init__(self, density: Density, layout: PriorLayout, coordinates: Coordinates, centres: bool) -> None:
         self.density, self.layout = density, layout
-        total, self.sds = partly_centred(density) if centres else (density.total(), {})
-        self.program = LikelihoodProgram(total, len(layout.fixed), first=self.sds)
+        total, self.centred = partly_centred(density) if centres else (density.total(), {})
+        self.program = LikelihoodProgram(total, len(layout.fixed), first=self.centred)
         self.compiled, self.priors = CompiledProgram(self.program), CompiledProgram(PriorProgram(layout.vectors))
         self.positions = np.flatnonzero(np.isnan(layout.fixed))
         self.free, self.normal_count = len(self.positions), self.program.size - len(layout.fixed)
-        self.tracking = sum(normal.home.size for normal in self.sds)
+        self.tracking = sum(normal.home.size for normal in self.centred)
         self.size, self.stored = self.free + self.normal_count, len(layout.fixed) + (self.normal_count + 1) // 2
         self._point, self._gradient, self._result = np.zeros(self.size), np.zeros(self.size), np.zeros(1)
         self._addresses = [array.ctypes.data for array in (self._point, self._gradient, self._result)]
@@ -66,7 +66,7 @@ class Target:
     @property
     def is_standard(self) -> bool:
         """Whether the posterior of every sampled normal is close to a standard normal."""
-        return self.density.standardised.union(self.sds).issuperset(self.program.normals)
+        return self.density.standardised.union(self.centred).issuperset(self.program.normals)
 
     @property
     def numbers_read(self) -> int:
