@@ -13,6 +13,7 @@ DESIGNS = {
     "gaussian": ({}, 500),
     "bernoulli": ({"family": "bernoulli"}, 200),
     "binary_exposure": ({"exposure_family": "bernoulli"}, 200),
+    "binary_exposure_with_sd": ({"exposure_family": "bernoulli", "group_sd": 1.0}, 200),
 }
 
 
