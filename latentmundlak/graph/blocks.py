@@ -68,7 +68,7 @@ def _visiting_order(roots: list[Node], unit: Unit, index: np.ndarray) -> np.ndar
     """A block should hold whole groups, so that none is visited twice, and of one size, which is computed once."""
     nodes = list(walk(roots, lambda node: node.unit is not None))
     homes = {node.unit for node in nodes if node.op in ("effect", "given")}
-    parents = sorted(homes.intersection(unit.parents), key=lambda parent: (-parent.size, parent.name))
+    parents = sorted((parent for parent in unit.parents if parent in homes), key=lambda parent: -parent.size)
     columns = (node.payload[index] for node in nodes if node.op == "data" and node.unit is unit and not node.is_value)
     counts = [column for column in columns if not (column % 1).any()]
     return np.lexsort([index, *counts, *(unit.parents[parent][index] for parent in parents)])

@@ -81,8 +81,9 @@ class Evaluator:
         return np.searchsorted(self.selection[parent], codes) if parent in self.selection else codes
 
     def _spread(self, value: Any, source: Unit | None, target: Unit | None) -> Any:
-        is_ready = source is None or target is None or source is target or len(value) == 1
-        return value if is_ready else value[self._codes(target, source)]
+        if source is None or target is None or source is target or len(value) == 1:
+            return value
+        return value[self._codes(target, source)]
 
     def _column(self, values: np.ndarray, unit: Unit) -> np.ndarray:
         """Selected values that are all equal get one row, and so does all that is computed from them."""
