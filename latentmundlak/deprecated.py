@@ -1,11 +1,13 @@
 """The spellings that Bambi has deprecated. They still work, with its warning."""
 
-import os
-import warnings
+from functools import partial
 from typing import Any
 
 from latentmundlak.arguments import as_dict
 from latentmundlak.design.records import Variable
+from latentmundlak.errors import warn
+
+_warn = partial(warn, category=FutureWarning)
 
 
 def check_response(outcome: Variable) -> None:
@@ -43,7 +45,3 @@ def includes_parameters(include_response_params: bool, include_mean: bool | None
         return include_response_params
     _warn("'include_mean' has been replaced by 'include_response_params'.")
     return include_mean
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FutureWarning, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__),))

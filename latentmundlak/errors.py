@@ -19,9 +19,9 @@ class ConvergenceWarning(UserWarning):
     """The sampler's diagnostics say that the draws should not be trusted yet."""
 
 
-def warn(message: str) -> None:
-    """A UserWarning that points at the caller's line, however deep in the library it arises."""
-    warnings.warn(message, stacklevel=2, skip_file_prefixes=_OWN_FOLDERS)
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """A warning that points at the caller's line, however deep in the library it arises."""
+    warnings.warn(message, category, stacklevel=2, skip_file_prefixes=_OWN_FOLDERS)
 
 
 def listing(items: Iterable[object], limit: int = 5) -> str:

@@ -25,6 +25,7 @@ from latentmundlak.design.assemble import Options
 from latentmundlak.design.frame import as_pandas
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.containers import Formulas
+from latentmundlak.formula.description import Description, describe
 from latentmundlak.graph.parameters import Naming, ParameterTable
 from latentmundlak.graph.plan import Plan
 from latentmundlak.graph.pymc_model import along_first_axis
@@ -32,7 +33,7 @@ from latentmundlak.priors.addresses import address_table
 from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
 from latentmundlak.provenance import Provenance, in_model_order
-from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects
+from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
 from latentmundlak.results import cross_validation, effects, printing, summary, views
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
@@ -74,7 +75,9 @@ class Model(adapter.BambiModel):
         options = Options(family, link, as_names("categorical", categorical), dropna, center_predictors)
         frame, naming = as_pandas(data).copy(deep=False), Naming(noncentered=noncentered)
         recipe = Recipe(formulas_of(formula), frame, options, [copy.deepcopy(priors)], naming, auto_scale, potentials)
-        self._prepare(replace(recipe, namespace=named_objects(recipe, caller_namespace(extra_namespace, self))))
+        namespace = caller_namespace(extra_namespace, self)
+        description = describe(recipe.formulas, shadowed_specials(namespace))
+        self._prepare(replace(recipe, namespace=named_objects(description, namespace, frame)), description)
         if isinstance(formula, bambi.Formula):
             self._formula = formula
         check_noncentered(self.design, noncentered)
@@ -90,8 +93,8 @@ class Model(adapter.BambiModel):
             model._prepare(recipe)
         return model
 
-    def _prepare(self, recipe: Recipe) -> None:
-        self.design = recipe.design()
+    def _prepare(self, recipe: Recipe, description: Description | None = None) -> None:
+        self.design = recipe.design(description)
         self.family = self.design.outcome.coding.family
         self.dropna, self.center_predictors = recipe.options.dropna, recipe.options.center_predictors
         self.auto_scale, self.noncentered, self.potentials = (

@@ -16,7 +16,7 @@ from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import SPECIAL_NAMES, parts
 from latentmundlak.formula.containers import Formulas, bf
-from latentmundlak.formula.description import describe
+from latentmundlak.formula.description import Description, describe
 from latentmundlak.graph.parameters import Naming
 from latentmundlak.priors.resolve import Priors
 
@@ -33,8 +33,9 @@ class Recipe:
     namespace: dict[str, Any] = field(default_factory=dict)  # the caller's objects that the formulas name
     is_format_1: bool = False  # it was saved in that format, and is rebuilt by the rules that it was fitted under
 
-    def design(self) -> Design:
-        description = describe(self.formulas, shadowed_specials(self.namespace))
+    def design(self, description: Description | None = None) -> Design:
+        """`description` saves parsing the formulas again."""
+        description = description or describe(self.formulas, shadowed_specials(self.namespace))
         return design_of(description, self.data, environment([self.namespace]), self.options, self.is_format_1)
 
 
@@ -65,10 +66,10 @@ def shadowed_specials(namespace: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(name for name in SPECIAL_NAMES if callable(namespace.get(name)))
 
 
-def named_objects(recipe: Recipe, namespace: Mapping[str, Any]) -> dict[str, Any]:
+def named_objects(description: Description, namespace: Mapping[str, Any], data: pd.DataFrame) -> dict[str, Any]:
     """The part of the namespace that the formulas use, so that a model keeps nothing else alive."""
-    found, data = {}, recipe.data
-    for response in describe(recipe.formulas, shadowed_specials(namespace)).responses:
+    found = {}
+    for response in description.responses:
         for part in (part for lazy in response.all_expressions() for part in parts(lazy)):
             if isinstance(part, LazyCall):
                 root, _, attribute = part.callee.partition(".")

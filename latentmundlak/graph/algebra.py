@@ -88,8 +88,9 @@ def group_sum(node: Node, source: Unit, target: Unit | None) -> Node:
         return _summed_now(node, source, target, None if target is None else source.parents[target])
     if cases := _by_masks(node, source, partial(_varies, target)):
         return add_all(group_sum(case, source, target) for case in cases)
-    with suppress(NotLinear):
-        return _by_crossed(node, source, target)
+    if target is not None:
+        with suppress(NotLinear):
+            return _by_crossed(node, source, target)
     return _summed_later(node, source, target)
 
 
@@ -115,25 +116,25 @@ def _summed_later(node: Node, source: Unit, target: Unit | None) -> Node:
     return shared(("sum", node.serial, source, target), lambda: Node("sum", (node,), target, source))
 
 
-def _by_crossed(node: Node, source: Unit, target: Unit | None) -> Node:
+def _by_crossed(node: Node, source: Unit, target: Unit) -> Node:
     """Sums the effects of crossed groups apart from the rest, once for each pair of groups that meet."""
 
     def is_crossed(part: Node) -> bool:
         return part.op in ("effect", "given") and _varies(target, part) and not part.home.is_within(target)
 
     form = linear_form(node, is_crossed, descend=partial(_varies, target))
-    if target is None or list(form) == [ONE]:
+    if list(form) == [ONE]:
         raise NotLinear
-    total = group_sum(form.pop(ONE, ZERO), source, target)
-    for unknown, coefficient in form.items():
-        cells, codes = _cells(source, target, unknown.home)
-        try:
-            if 2 * cells.size > source.size:
-                raise NotLinear
-            total += _summed_later(_summed_now(coefficient, source, cells, codes) * unknown, cells, target)
-        except NotLinear:
-            total += _summed_later(coefficient * unknown, source, target)
-    return total
+    rest = group_sum(form.pop(ONE, ZERO), source, target)
+    return add_all([rest, *(_crossed_sum(weight, unknown, source, target) for unknown, weight in form.items())])
+
+
+def _crossed_sum(coefficient: Node, unknown: Node, source: Unit, target: Unit) -> Node:
+    cells, codes = _cells(source, target, unknown.home)
+    if 2 * cells.size <= source.size:
+        with suppress(NotLinear):
+            return _summed_later(_summed_now(coefficient, source, cells, codes) * unknown, cells, target)
+    return _summed_later(coefficient * unknown, source, target)
 
 
 def _cells(source: Unit, first: Unit, second: Unit) -> tuple[Unit, np.ndarray]:

@@ -12,9 +12,12 @@ from latentmundlak.graph.pooling import pooled_total
 
 def partly_centred(density: Density) -> tuple[Node, dict[Node, Node]]:
     """The total log density with each such normal in units of its rough posterior sd, and each in those new terms."""
+    normals = [normal for normal in density.sampled() if normal not in density.standardised]
+    if not normals:
+        return density.total(), {}
     squares = [*density.squares, *site_squares(density, density.sites)]
     values, corrections = {}, ZERO
-    for normal in (normal for normal in density.sampled() if normal not in density.standardised):
+    for normal in normals:
         if (precision := _precision(normal, squares)) is ONE:
             continue
         unit, root = normal.home, sqrt(precision)

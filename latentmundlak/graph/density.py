@@ -145,6 +145,7 @@ def collapsed(observations: list[Observation], barred: Iterable[Node] = ()) -> D
     density = replace(density, squares=tuple(steps[-1].squares))
     eliminated = frozenset(normal for step in steps for normal in step.values)
     density = replace(density, standardised=eliminated.difference(leaves(density._gaussian_nodes(), "effect")))
+    # Saved fits hold the normals of a Gaussian response with discrete gaps unmerged.
     gaussian = {observation.variable.name for observation in observations if observation.normal}
     for index in (index for index, part in enumerate(parts) if part.owner not in gaussian):
         density = _merged(density, index)

@@ -23,7 +23,7 @@ type Supply = Callable[[Node, np.ndarray], np.ndarray]
 _THROUGH_NUMPY = "FAST_COMPILE"  # PyTensor's mode that compiles nothing
 
 
-def at_zero(given: Supply | None = None) -> Supply:
+def at_zero(given: Supply | None) -> Supply:
     """Holds every normal at zero."""
     return lambda node, index: given(node, index) if given and node.op == "given" else np.zeros((len(index), 1))
 
@@ -31,10 +31,8 @@ def at_zero(given: Supply | None = None) -> Supply:
 class Evaluator:
     """`selection` restricts units to some of their elements; see `blocks.select`."""
 
-    def __init__(
-        self, vector: np.ndarray, supply: Supply | None = None, selection: dict[Unit, np.ndarray] | None = None
-    ) -> None:
-        self.vector, self.supply, self.selection = vector, supply or at_zero(), selection or {}
+    def __init__(self, vector: np.ndarray, supply: Supply, selection: dict[Unit, np.ndarray] | None = None) -> None:
+        self.vector, self.supply, self.selection = vector, supply, selection or {}
         self.known: dict[Node, Any] = {}
 
     def __call__(self, roots: Iterable[Node]) -> list[Any]:

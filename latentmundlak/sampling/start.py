@@ -149,9 +149,10 @@ def _track(target: Target) -> None:
 
 def _whiten(target: Target) -> bool:
     """Returns whether the curvature was that of a mode, and moderate enough to have been measured well."""
-    step, coordinates = _STEP, target.coordinates
+    coordinates = target.coordinates
     base = target.marginal(np.zeros(target.free))[1]
-    rows = ((base - target.marginal(step * np.eye(1, target.free, index)[0])[1]) / step for index in range(target.free))
+    steps = (_STEP * np.eye(1, target.free, index)[0] for index in range(target.free))
+    rows = ((base - target.marginal(step)[1]) / _STEP for step in steps)
     if not coordinates.matrix.size:
         curvature = np.array([row[index] for index, row in enumerate(rows)])
         target.use(replace(coordinates, scale=coordinates.scale / np.sqrt(np.maximum(np.abs(curvature), 1e-2))))
