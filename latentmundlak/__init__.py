@@ -28,7 +28,7 @@ from bambi import (
 
 from latentmundlak.adapter import families
 from latentmundlak.datasets import load_data
-from latentmundlak.errors import ConvergenceWarning, ModelError
+from latentmundlak.errors import ConvergenceWarning, ModelError, SpecificationWarning
 from latentmundlak.formula.containers import bf, lf, nlf, set_mecor, set_rescor
 from latentmundlak.model import Model, get_prior, load
 from latentmundlak.priors.addresses import set_prior
@@ -49,6 +49,7 @@ __all__ = [
     "PlottingFutureWarning",
     "Prior",
     "PyMCModel",
+    "SpecificationWarning",
     "__version__",
     "bf",
     "clear_data_home",

@@ -19,6 +19,10 @@ class ConvergenceWarning(UserWarning):
     """The sampler's diagnostics say that the draws should not be trusted yet."""
 
 
+class SpecificationWarning(UserWarning):
+    """The data contradicts the model that was written, so much that a reported effect moves."""
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning that points at the caller's line, however deep in the library it arises."""
     warnings.warn(message, category, stacklevel=2, skip_file_prefixes=_OWN_FOLDERS)

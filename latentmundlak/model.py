@@ -34,7 +34,7 @@ from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
 from latentmundlak.provenance import Provenance, in_model_order
 from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
-from latentmundlak.results import cross_validation, effects, printing, summary, views
+from latentmundlak.results import cross_validation, effects, printing, specification, summary, views
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
 from latentmundlak.results.table import Table
@@ -247,7 +247,9 @@ class Model(adapter.BambiModel):
         request = storage.Request(settings, collapse, omit_offsets, is_seeded=random_seed is not None)
         idata = self._sampled(backend, request, file, file_refit)
         if settings.checks_convergence and settings.method != "laplace":
-            summary.warn_unless_converged(self.read(idata))
+            fit = self.read(idata)
+            summary.warn_unless_converged(fit)
+            specification.warn_of_contradictions(fit)
         extras.apply(self, idata)
         return idata
 

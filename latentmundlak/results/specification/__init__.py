@@ -1,0 +1,18 @@
+"""Checks of the model that was written against its data. Each module holds one."""
+
+from collections.abc import Callable, Iterable
+
+from latentmundlak.errors import SpecificationWarning, warn
+from latentmundlak.results.fit import Fit
+from latentmundlak.results.specification.finding import Finding
+
+CHECKS: list[Callable[[Fit], Iterable[Finding]]] = []
+
+
+def findings(fit: Fit) -> list[Finding]:
+    return [finding for check in CHECKS for finding in check(fit)]
+
+
+def warn_of_contradictions(fit: Fit) -> None:
+    for advice in dict.fromkeys(finding.advice for finding in findings(fit) if finding.is_contradicted):
+        warn(advice, SpecificationWarning)
