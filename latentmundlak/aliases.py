@@ -17,7 +17,7 @@ def with_aliases(table: ParameterTable, aliases: Any) -> Naming:
     naming = Naming(dict(old.aliases), {key: dict(value) for key, value in old.hyper_aliases.items()}, old.noncentered)
     design = table.design
     prefixes = {variable.prefix + name: linear.prefix for variable, name, linear in design.linear_predictors()}
-    known = {*_names(table), *prefixes}
+    known = {*table.own_names(), *prefixes}
     missing = []
     for outer, value in aliases.items():
         is_nested = isinstance(value, dict) and outer in prefixes
@@ -38,15 +38,6 @@ def with_aliases(table: ParameterTable, aliases: Any) -> Naming:
                 missing.append(name)
     _warn_about(missing)
     return naming
-
-
-def _names(table: ParameterTable) -> set[str]:
-    design = table.design
-    names = {*table.slots, *design.outcome.family_parameters, design.outcome.name}
-    names |= {name for block in design.blocks for name in block.pair_names()}
-    for variable in design.variables.values():
-        names |= {variable.true_name, *map(variable.mean_name, variable.spec.mean_groups)}
-    return names | {f"{name}_{key}" for name, slot in table.slots.items() if slot.effect for key in slot.prior.args}
 
 
 def check_noncentered(design: Design, noncentered: Any) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,11 @@ _REMEDY = "Pass this model's own fit. To predict other rows, pass them as data= 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What gives the draws their meaning. Priors, aliases and the order of the rows do not."""
+    """What gives the draws their meaning. Priors and the order of the rows do not."""
 
     parts: list[str]  # the outcome, links and parameters
     columns: dict[str, list[float]]  # a few numbers that sum up each column
+    meanings: dict[str, str] | None = None  # what each reported name stands for, where an alias could change that
 
     @classmethod
     def of(cls, table: ParameterTable) -> "Provenance":
@@ -34,10 +35,12 @@ class Provenance:
             for name, link in variable.coding.family.link.items()
             if name in variable.predictors
         )
-        return cls([f"the outcome {design.outcome.name}", *links, *table.slots], _summaries(design))
+        return cls([f"the outcome {design.outcome.name}", *links, *table.slots], _summaries(design), _meanings(table))
 
     def stamp(self, idata: xr.DataTree) -> xr.DataTree:
-        idata["posterior"].attrs[ATTRIBUTE] = json.dumps(asdict(self))
+        """Draws keep the names that they were made under."""
+        earlier = json.loads(idata["posterior"].attrs.get(ATTRIBUTE, "{}")).get("meanings")
+        idata["posterior"].attrs[ATTRIBUTE] = json.dumps(asdict(replace(self, meanings=earlier or self.meanings)))
         return idata
 
     def check(self, idata: Any) -> None:
@@ -51,6 +54,19 @@ class Provenance:
         shared = self.columns.keys() & other.columns.keys()
         if columns := sorted(name for name in shared if not _agree(self.columns[name], other.columns[name])):
             raise ModelError(f"idata was fitted to other values of {listing(columns)} than this model has. {_REMEDY}")
+        for name, meaning in (other.meanings or {}).items():
+            if (now := (self.meanings or {}).get(name, meaning)) != meaning:
+                raise ModelError(
+                    f"idata was fitted under other aliases: its {name!r} is {meaning}, and this model's is {now}. "
+                    "Set the aliases back, or fit again."
+                )
+
+
+def _meanings(table: ParameterTable) -> dict[str, str]:
+    meanings = {table.naming.of(name): name for name in sorted(table.own_names())}
+    for effects in table.effects.values():
+        meanings |= {hyper.name: f"{effects.slot.name}_{key}" for key, hyper in effects.hyperparameters.items()}
+    return meanings
 
 
 def _summaries(design: Design) -> dict[str, list[float]]:

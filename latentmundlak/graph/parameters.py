@@ -85,6 +85,15 @@ class ParameterTable:
     def dims(self) -> list[str]:
         return [*self._coords, *self._factors]
 
+    def own_names(self) -> set[str]:
+        """All that can take an alias."""
+        design, slots = self.design, self.slots
+        names = {*slots, *design.outcome.family_parameters, design.outcome.name}
+        names |= {name for block in design.blocks for name in block.pair_names()}
+        for variable in design.variables.values():
+            names |= {variable.true_name, *map(variable.mean_name, variable.spec.mean_groups)}
+        return names | {f"{name}_{key}" for name, slot in slots.items() if slot.effect for key in slot.prior.args}
+
     def factor_dim(self, group: tuple[str, ...], stem: str | None = None) -> str:
         dim = (stem or ":".join(group)).replace("/", "_") + FACTOR
         self._factors[dim] = group
