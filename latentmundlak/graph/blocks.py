@@ -1,8 +1,6 @@
 """Evaluates expressions for a few elements or draws at a time, in parallel, so that memory holds just the result."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,6 +8,7 @@ from latentmundlak.design.groups import summing_matrix
 from latentmundlak.graph.algebra import substitute
 from latentmundlak.graph.expression import Node, Unit, leaves, walk
 from latentmundlak.graph.numeric import Evaluator, Supply
+from latentmundlak.graph.threads import in_parallel
 
 _BLOCK_VALUES = 2**17  # a block's intermediate arrays should stay in the processor's cache
 _BLOCKS_PER_SUM = 32  # evaluated together before they are added up
@@ -59,8 +58,7 @@ def evaluate_in_blocks(
         for target, values in zip(result, evaluator.on(roots, unit), strict=True):
             target[places] = values if is_whole else values[rows]
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(fill, range(0, len(index), step)))
+    in_parallel(fill, range(0, len(index), step))
     return result
 
 
@@ -107,6 +105,5 @@ def over_draws(compute: Callable[[slice], np.ndarray], size: int, draws: int, ro
     def fill(start: int) -> None:
         result[:, start : start + step] = compute(slice(start, min(start + step, draws)))
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(fill, range(0, draws, step)))
+    in_parallel(fill, range(0, draws, step))
     return result

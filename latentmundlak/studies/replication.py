@@ -9,15 +9,14 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from threadpoolctl import ThreadpoolController
 
 from latentmundlak.arguments import require, require_count, require_flags
 from latentmundlak.errors import ModelError
+from latentmundlak.graph.threads import SharedSetting, bounded_cores
 from latentmundlak.model import Model
 from latentmundlak.results.tree import VERSION
 from latentmundlak.storage.fingerprint import digest
@@ -185,13 +184,13 @@ def _is_done(record: Record | None) -> bool:
     return record is not None and record["rows"][0]["status"] != FAILED
 
 
-_thread_pools = cache(ThreadpoolController)
+_warning_filters = SharedSetting()  # a Dask worker may run several fits at once, and in the caller's process
 
 
 def _replicate(task: tuple[Cell, int]) -> Record:
     cell, replication = task
     # One thread, so that workers neither crowd each other nor round differently.
-    with _thread_pools().limit(limits=1), warnings.catch_warnings(action="ignore"):
+    with bounded_cores(1), _warning_filters.held(lambda: warnings.catch_warnings(action="ignore")):
         question = cell.question(replication)
         try:
             estimator = cell.lineup.declared(cell.estimator, question)

@@ -10,6 +10,7 @@ import xarray as xr
 
 from latentmundlak.arguments import require_flags, require_keywords
 from latentmundlak.errors import ModelError
+from latentmundlak.graph.threads import bounded_cores
 from latentmundlak.model import Model
 from latentmundlak.sampling.settings import SAMPLE_ARGUMENTS, settings_of
 from latentmundlak.studies.ladder import Estimator
@@ -57,8 +58,8 @@ def run(estimator: Estimator, question: Question, options: Mapping[str, Any]) ->
         # The rows carry the diagnostics instead of a warning.
         idata = estimator.model.fit(**{"progressbar": False, **options, "compute_convergence_checks": False})
         seconds = time.perf_counter() - started
-        return Result(
-            rows_of(estimator, estimator.model.read(idata), [question.exposure], question.key), seconds, idata
-        )
+        with bounded_cores(options.get("cores")):
+            rows = rows_of(estimator, estimator.model.read(idata), [question.exposure], question.key)
+        return Result(rows, seconds, idata)
     except Exception as error:
         return Result.failure(error, time.perf_counter() - started)
