@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 import inspect
 import logging
+import numbers
 import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import arviz as az
 import bambi
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -29,6 +31,7 @@ from latentmundlak.formula.description import Description, describe
 from latentmundlak.graph.parameters import Naming, ParameterTable
 from latentmundlak.graph.plan import Plan
 from latentmundlak.graph.pymc_model import along_first_axis
+from latentmundlak.graph.threads import bounded_cores
 from latentmundlak.priors.addresses import address_table
 from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
@@ -37,6 +40,7 @@ from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_ob
 from latentmundlak.results import cross_validation, effects, printing, specification, summary, views
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
+from latentmundlak.results.robust import robust_by
 from latentmundlak.results.table import Table
 from latentmundlak.sampling import with_pymc
 from latentmundlak.sampling.settings import seed_of, settings_of
@@ -50,7 +54,8 @@ class Model(adapter.BambiModel):
 
     The formula is a string, a `Formula`, or `bf()` objects joined by `+`. Beside Bambi's terms it may
     hold `latent()`, `between()`, `within()`, `me()`, `mi()` and `lag()`. `priors` is a dict by
-    parameter name, whose values may be Stan text, or a list of `set_prior()`.
+    parameter name, whose values may be Stan text, or a list of `set_prior()`. `auto_scale="data"` gives
+    a plain Bambi formula the default priors of the others, which follow the data's scale.
     """
 
     _formula: Any
@@ -65,12 +70,14 @@ class Model(adapter.BambiModel):
         categorical: str | list[str] | None = None,
         potentials: Any = None,
         dropna: bool = False,
-        auto_scale: bool = True,
+        auto_scale: bool | Literal["data"] = True,
         noncentered: bool | dict[str, bool] = True,
         center_predictors: bool = True,
         extra_namespace: dict[str, Any] | None = None,
     ) -> None:
-        require_flags(dropna=dropna, auto_scale=auto_scale, center_predictors=center_predictors)
+        require_flags(dropna=dropna, center_predictors=center_predictors)
+        is_valid = isinstance(auto_scale, str | numbers.Integral | np.bool_) and auto_scale in ("data", True, False)
+        require(is_valid, "auto_scale", "True, False or 'data'", auto_scale)
         check_potentials(potentials)
         options = Options(family, link, as_names("categorical", categorical), dropna, center_predictors)
         frame, naming = as_pandas(data).copy(deep=False), Naming(noncentered=noncentered)
@@ -116,6 +123,7 @@ class Model(adapter.BambiModel):
         check_distinct(plan)
         self.table, self.recipe, self.built, self._plans = table, recipe, False, {True: plan}
         self._views: Any = None
+        self.__dict__.pop("_provenance", None)  # it records the aliases
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name not in _MADE_FROM_RECIPE}
@@ -241,16 +249,18 @@ class Model(adapter.BambiModel):
             _log.info("Modeling the probability that %s==%s", self.design.outcome.name, coding.success)
         if file is not None and (settings.method == "vi" or backend.is_edited):
             raise ModelError("file= cannot keep a variational fit, or notice changes to backend.model. Leave it out.")
-        if settings.method == "vi":
-            backend.vi_approx, backend.fit = with_pymc.variational(backend.model, settings), True
-            return backend.vi_approx
-        request = storage.Request(settings, collapse, omit_offsets, is_seeded=random_seed is not None)
-        idata = self._sampled(backend, request, file, file_refit)
-        if settings.checks_convergence and settings.method != "laplace":
-            fit = self.read(idata)
-            summary.warn_unless_converged(fit)
-            specification.warn_of_contradictions(fit)
-        extras.apply(self, idata)
+        with bounded_cores(settings.cores):
+            if settings.method == "vi":
+                backend.vi_approx, backend.fit = with_pymc.variational(backend.model, settings), True
+                return backend.vi_approx
+            request = storage.Request(settings, collapse, omit_offsets, is_seeded=random_seed is not None)
+            idata = self._sampled(backend, request, file, file_refit)
+            if settings.checks_convergence and settings.method != "laplace":
+                fit = self.read(idata)
+                summary.warn_unless_converged(fit)
+                if not backend.is_edited:  # the checks know only the model that was written
+                    specification.warn_of_contradictions(fit)
+            extras.apply(self, idata)
         return idata
 
     def _sampled(self, backend: Backend, request: storage.Request, file: Any, file_refit: str) -> xr.DataTree:
@@ -303,10 +313,14 @@ class Model(adapter.BambiModel):
             return idata
         return predicting.updated(idata, {"posterior": posterior}, inplace=False)
 
-    def summary(self, idata: xr.DataTree, **kwargs: Any) -> pd.DataFrame:
-        """A row per scalar parameter, with 95% HDIs and diagnostics. Other arguments go to `arviz.summary`."""
-        require_keywords("summary()", kwargs, inspect.signature(az.summary).parameters)
-        return Table(summary.summary(self.read(idata), **kwargs))
+    def summary(self, idata: xr.DataTree, *, robust: str | None = None, **kwargs: Any) -> pd.DataFrame:
+        """A row per scalar parameter, with 95% HDIs and diagnostics. Other arguments go to `arviz.summary`.
+
+        With `robust="g"`, the sds and intervals hold under any dependence or unequal variance within those groups.
+        """
+        require_keywords("summary()", kwargs, {"robust", *inspect.signature(az.summary).parameters})
+        fit = self.read(idata)
+        return Table(summary.summary(fit, robust_by(fit, robust), **kwargs))
 
     def effects(self, idata: xr.DataTree, means: Mapping[str, str] | None = None, prob: float = 0.95) -> pd.DataFrame:
         """Within, contextual and between effects, and the reliability of the observed means.

@@ -2,26 +2,28 @@
 
 import itertools
 import math
-from collections.abc import Callable
 
 import numpy as np
 from scipy import special, stats
 from scipy.stats import qmc
 
+from latentmundlak.design.groups import summing_matrix
+from latentmundlak.graph.blocks import select
 from latentmundlak.graph.density import Density
-from latentmundlak.graph.expression import Node, Unit, leaves, spread
-from latentmundlak.graph.numeric import Evaluator, summed_to
+from latentmundlak.graph.expression import Node, Unit, leaves, spread, walk
+from latentmundlak.graph.numeric import Evaluator, Supply, summed_to
 
 # By how many normals share a unit: the step of the stretched grid, and the nodes of the other rules.
 _STEPS = {1: 0.25, 2: 0.4, 3: 0.55}
 _HERMITE_NODES = {1: 7, 2: 7, 3: 5}
+_ROUGH_NODES = 3
 _EVEN_NODES = {1: 61, 2: 25}
 _SOBOL_NODES = 1024
 # A row's log likelihood is added and then taken out again, so it must not swamp the digits of the others.
 _FLOOR = -1e7
 
 
-def _rule(are_standard: list[bool], width: float | None) -> tuple[np.ndarray, np.ndarray]:
+def _rule(are_standard: list[bool], width: float | None, is_rough: bool) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and log weights for independent standard normals.
 
     A standardised normal gets a grid that is dense near zero and reaches far enough for an integrand
@@ -35,7 +37,7 @@ def _rule(are_standard: list[bool], width: float | None) -> tuple[np.ndarray, np
     axes = []
     for is_standard in are_standard:
         if is_standard and width is None:
-            nodes, weights = np.polynomial.hermite_e.hermegauss(_HERMITE_NODES[count])
+            nodes, weights = np.polynomial.hermite_e.hermegauss(_ROUGH_NODES if is_rough else _HERMITE_NODES[count])
             spacing = weights / weights.sum() / stats.norm.pdf(nodes)
         elif is_standard and width is not None:
             reach = np.ceil(np.arcsinh(2 * max(width, 2)) / _STEPS[count])
@@ -49,10 +51,16 @@ def _rule(are_standard: list[bool], width: float | None) -> tuple[np.ndarray, np
 
 
 class Quadrature:
-    """The sampled normals must lie on nested units, all within `top`."""
+    """The sampled normals must lie on nested units, all within `top`. A rough rule serves to screen."""
 
     def __init__(
-        self, density: Density, top: Unit, rows: Unit, pointwise: Node | None = None, width: float = 1
+        self,
+        density: Density,
+        top: Unit,
+        rows: Unit,
+        pointwise: Node | None = None,
+        width: float = 1,
+        is_rough: bool = False,
     ) -> None:
         self.top, self.rows, self.pointwise = top, rows, pointwise
         self.normals = density.sampled()
@@ -64,9 +72,9 @@ class Quadrature:
         home = {part: [unit for unit in self.levels if part.unit.is_within(unit)][-1] for part in parts}
         self.parts = {unit: [part for part in parts if home[part] is unit] for unit in self.levels}
         self.own = {unit: [normal for normal in self.normals if normal.unit is unit] for unit in self.levels}
-        reach = None if pointwise is None and len(self.normals) > 1 else width
+        reach = None if is_rough or (pointwise is None and len(self.normals) > 1) else width
         self.rules = {
-            unit: _rule([normal in density.standardised for normal in own], reach)
+            unit: _rule([normal in density.standardised for normal in own], reach, is_rough)
             if own
             else (np.zeros((1, 0)), np.zeros(1))
             for unit, own in self.own.items()
@@ -76,7 +84,21 @@ class Quadrature:
     def node_count(self) -> int:
         return math.prod(len(weights) for _, weights in self.rules.values())
 
-    def __call__(self, vector: np.ndarray, given: Callable[[Node, np.ndarray], np.ndarray]) -> np.ndarray:
+    def selection(self, index: np.ndarray) -> dict[Unit, np.ndarray]:
+        """What the integrals of these elements of `top` need of each unit."""
+        parts = [part for parts in self.parts.values() for part in parts]
+        return select(
+            [
+                Node("sum", (part.node,), self.top, part.unit) if part.unit is not self.top else part.node
+                for part in parts
+            ],
+            self.top,
+            index,
+        )
+
+    def __call__(
+        self, vector: np.ndarray, given: Supply, selection: dict[Unit, np.ndarray] | None = None
+    ) -> np.ndarray:
         """The log integral for each element of `top` or, with `pointwise`, each row's log density given the others."""
         state: dict[Node, float] = dict.fromkeys(self.normals, 0.0)
 
@@ -84,12 +106,16 @@ class Quadrature:
             if node not in state:
                 return given(node, index)
             return np.full((len(index), 1), state[node]) * (
-                1 if node.payload.active is None else node.payload.active[:, None]
+                1 if node.payload.active is None else node.payload.active[index, None]
             )
 
-        evaluator = Evaluator(vector, supply)
+        evaluator = Evaluator(vector, supply, selection)
         roots = [part.node for parts in self.parts.values() for part in parts]
-        evaluator.remember([*roots, *filter(None, [self.pointwise])], lambda node: node not in state)
+        if selection:  # a total over all groups must not be cut down to the selected ones
+            scalars = [node for node in walk(roots, lambda node: node.unit is not None) if node.unit is None]
+            evaluator.known.update(zip(scalars, Evaluator(vector, supply)(scalars), strict=True))
+        if state or self.pointwise:
+            evaluator.remember([*roots, *filter(None, [self.pointwise])], lambda node: node not in state)
         with np.errstate(all="ignore"):
             total, without_row = self._integrate(0, evaluator, state)
         return total if self.pointwise is None else -without_row
@@ -104,19 +130,27 @@ class Quadrature:
                 is_last and self.pointwise
             )
             found = evaluator.each_on(wanted)  # type: ignore[arg-type]
-            value = np.full((unit.size, evaluator.vector.shape[1]), log_weight)
+            value = np.full((len(evaluator.index(unit)), evaluator.vector.shape[1]), log_weight)
             for part, values in zip(parts, found, strict=False):
-                value += summed_to(np.fmax(values, _FLOOR) if part.owner else values, part.unit, unit)
+                value += _summed(evaluator, np.fmax(values, _FLOOR) if part.owner else values, part.unit, unit)
             if is_last:
                 change = -np.fmax(found[-1], self.floor) if self.pointwise else np.zeros(1)
             else:
                 inner, change = self._integrate(depth + 1, evaluator, state)
-                value += summed_to(inner, self.levels[depth + 1], unit)
+                value += _summed(evaluator, inner, self.levels[depth + 1], unit)
             total = _log_add(total, value)
             if self.pointwise:
                 reduced = _log_add(reduced, spread(value, unit, self.rows) + change)
         assert total is not None
         return total, np.zeros(1) if reduced is None else reduced - spread(total, unit, self.rows)
+
+
+def _summed(evaluator: Evaluator, values: np.ndarray, source: Unit, target: Unit) -> np.ndarray:
+    if source is target or not evaluator.selection:
+        return summed_to(values, source, target)
+    chosen = evaluator.index(target)
+    codes = np.searchsorted(chosen, source.parents[target][evaluator.index(source)])
+    return np.asarray(summing_matrix(codes, len(chosen)) @ values)
 
 
 def _log_add(total: np.ndarray | None, value: np.ndarray) -> np.ndarray:

@@ -1,39 +1,55 @@
 """The table of a fit's parameters, and the check that the sampler converged."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import arviz as az
 import numpy as np
 import pandas as pd
+import xarray as xr
 from arviz_stats.base import array_stats
 
+from latentmundlak.arguments import require
 from latentmundlak.errors import ConvergenceWarning, listing
-from latentmundlak.graph.observations import ROW_DIM
-from latentmundlak.graph.parameters import FACTOR
-from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.robust import Robust
+from latentmundlak.results.scalars import UNBOUNDED, scalar_names, scalars_of
 
 MOST_RHAT = 1.015
 LEAST_ESS_PER_CHAIN = 100
 
 
-def scalar_names(fit: Fit) -> list[str]:
-    """The variables that do not have a value per group or row."""
-    return [
-        str(name)
-        for name, array in fit.posterior.variables.items()
-        if "draw" in array.dims
-        and name != "draw"
-        and not any(dim in (OBS_DIM, ROW_DIM) or str(dim).endswith(FACTOR) for dim in array.dims)
-    ]
-
-
-def summary(fit: Fit, **options: Any) -> pd.DataFrame:
+def summary(fit: Fit, robust: Robust | None = None, **options: Any) -> pd.DataFrame:
     posterior = fit.posterior if "var_names" in options else fit.posterior[scalar_names(fit)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # a constant has no R-hat
+    table = _summarised(posterior, options)
+    if robust is None:
+        return table
+    require(options.get("fmt", "wide") == "wide", "fmt", "'wide' beside robust=", options.get("fmt"))
+    require(
+        options.get("group", "posterior") == "posterior", "group", "'posterior' beside robust=", options.get("group")
+    )
+    chosen = {name: options.pop(name, None) for name in ("var_names", "filter_vars")}
+    posterior = az.extract(posterior, combined=False, keep_dataset=True, **chosen).sel(options.pop("coords", None))
+    widened = _summarised(posterior.map(partial(_widened, robust)), options)
+    bounds = {scalar.label: scalar.bounds for scalar in scalars_of(fit)}
+    lower, upper = np.transpose([bounds.get(label, UNBOUNDED) for label in table.index])
+    for name in table.columns.intersection(["sd", "mad"]):
+        table[name] = widened[name]
+    for name in (name for name in table.columns if name.endswith(("_lb", "_ub"))):
+        table[name] = widened[name].astype(float).clip(lower, upper)
+    return table
+
+
+def _summarised(posterior: xr.Dataset, options: dict[str, Any]) -> pd.DataFrame:
+    with np.errstate(all="ignore"):  # a constant has no R-hat
         return pd.DataFrame(az.summary(posterior, **{"ci_prob": 0.95, "ci_kind": "hdi", "round_to": "none", **options}))
+
+
+def _widened(robust: Robust, array: xr.DataArray) -> xr.DataArray:
+    array = array.transpose(..., "chain", "draw")
+    values = robust.widened(array.to_numpy().reshape(-1, robust.fit.size))
+    return array.copy(data=values.reshape(array.shape)).transpose("chain", "draw", ...)
 
 
 def diagnostics(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

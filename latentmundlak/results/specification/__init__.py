@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from latentmundlak.errors import SpecificationWarning, warn
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.specification.finding import Finding
+from latentmundlak.results.specification.narrow_intervals import narrow_intervals
 
-CHECKS: list[Callable[[Fit], Iterable[Finding]]] = []
+CHECKS: list[Callable[[Fit], Iterable[Finding]]] = [narrow_intervals]
 
 
 def findings(fit: Fit) -> list[Finding]:

@@ -1,0 +1,56 @@
+"""Each cluster's log likelihood near the posterior mean, with all that is unknown inside the cluster integrated out."""
+
+import numpy as np
+
+from latentmundlak.formula.calls import GroupKey
+from latentmundlak.graph.blocks import over_draws
+from latentmundlak.graph.expression import Node, leaves
+from latentmundlak.graph.sites import with_sites
+from latentmundlak.results.fit import Fit
+from latentmundlak.results.fitted_values import FittedValues
+from latentmundlak.results.groupings import nested_in
+from latentmundlak.results.integration import at_modes, opened, separable
+from latentmundlak.results.quadrature import Quadrature
+
+
+class Clusters:
+    """Effects of groups that are not nested in the clusters count as parameters.
+
+    With `most_rows`, the integrals are rough, and taken for an even selection of clusters with about that many rows.
+    """
+
+    def __init__(self, fit: Fit, key: GroupKey, most_rows: int | None = None) -> None:
+        design, inside = fit.design, nested_in(fit.design, key)
+        if set(inside) == set(design.groups()):
+            plan = fit.plans(True)
+            builder, density = plan.builder, separable(plan.observations, plan.density)
+        else:
+            builder, observations = opened(fit, inside)
+            density = separable(observations)
+        self.fit, self.fitted, top = fit, FittedValues(fit, design.sample, 0), builder.units.group(key)
+        self.outer = leaves([part.node for part in density.terms()], "given")
+        self.fitted.prepare(self.outer)
+        self.centre = fit.vector.mean(axis=1, keepdims=True)
+        if density.sampled():
+            density = with_sites(density, self.centre, self._outer_means)
+            density = at_modes(density, self.centre, self._outer_means)
+        self.quadrature = Quadrature(density, top, builder.units.rows, is_rough=most_rows is not None)
+        self.total, self.size = top.size, top.size
+        if most_rows is not None:
+            self.size = min(self.total, max(100, self.total * most_rows // design.sample.size))
+        self.index = np.linspace(0, self.total - 1, self.size).astype(int)
+        self._selection = self.quadrature.selection(self.index) if self.size < self.total else None
+
+    def _outer_means(self, node: Node, index: np.ndarray) -> np.ndarray:
+        return np.asarray(self.fitted(node, index).mean(axis=1, keepdims=True))
+
+    def at(self, weights: np.ndarray, shifts: np.ndarray | float = 0.0) -> np.ndarray:
+        """Cluster by point. A point is the mean under one row of `weights` of the draws, plus a column of `shifts`."""
+        vectors = self.fit.vector @ weights.T + shifts
+        outer = {node: self.fitted(node, np.arange(node.home.size)) @ weights.T for node in self.outer}
+
+        def compute(points: slice) -> np.ndarray:
+            return self.quadrature(vectors[:, points], lambda node, index: outer[node][index, points], self._selection)
+
+        rows, count = self.fit.design.sample.size * self.size // self.total, vectors.shape[1]
+        return over_draws(compute, self.size, count, rows)

@@ -1,0 +1,145 @@
+"""Intervals and tests that hold under any dependence inside clusters. docs/reporting.md derives them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import special, stats
+
+from latentmundlak.errors import ModelError
+from latentmundlak.results.clusters import Clusters
+from latentmundlak.results.fit import Fit
+from latentmundlak.results.groupings import grouping_named
+
+_STEP = 0.25  # of the finite differences, in posterior sds; the points are then weighted means of the draws
+_LEAST_CLUSTERS, _MOST_NODES = 3, 20_000
+LEAST_DRAWS = 100
+_MOST_PROBES = 32
+_NEGLIGIBLE_LEVERAGE = 0.04
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What the clusters say about one quantity, whose posterior sd is 1."""
+
+    influences: np.ndarray  # of each cluster
+    noise: np.ndarray  # the same for a direction that is nothing but Monte Carlo error
+    unseen: float  # the share of the variance that the clusters cannot speak of, which stays the model's
+    df: float
+
+    @property
+    def variance(self) -> float:
+        squares = self.influences @ self.influences
+        return float(max(squares - self.noise @ self.noise, squares / 10) + self.unseen)
+
+    @property
+    def widening(self) -> float:
+        """The robust sd, raised so that a normal 95% interval is as wide as Student's."""
+        return float(np.sqrt(self.variance) * special.stdtrit(self.df, 0.975) / special.ndtri(0.975))
+
+
+def standardised(draws: np.ndarray) -> np.ndarray:
+    centred = draws - draws.mean(axis=-1, keepdims=True)
+    return np.asarray(centred / centred.std(axis=-1, keepdims=True))
+
+
+class Robust:
+    """A quantity's direction is its regression on the draws. A cluster's slope in it is that cluster's influence."""
+
+    def __init__(self, clusters: Clusters, name: str) -> None:
+        self.clusters, self.name, self.fit = clusters, name, clusters.fit
+
+    def along(self, directions: np.ndarray) -> np.ndarray:
+        """The clusters' log likelihoods one step along each direction, which is a row of scores of the draws."""
+        values = self.clusters.at((1 + _STEP * directions) / self.fit.size)
+        if not np.isfinite(values).all():
+            raise ModelError(f"The likelihood of some groups of {self.name} is zero near the posterior mean.")
+        return values
+
+    def slopes(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each cluster's slope and curvature, for each direction."""
+        count = len(directions)
+        values = self.along(np.vstack([directions, -directions, np.zeros(self.fit.size)]))
+        ahead, behind, here = values[:, :count], values[:, count:-1], values[:, -1:]
+        return (ahead - behind) / (2 * _STEP), (2 * here - ahead - behind) / _STEP**2
+
+    def spread(self, draws: np.ndarray) -> Spread:
+        direction = standardised(draws)
+        # The two halves of the draws give the same direction but for Monte Carlo error.
+        noise = np.where(np.arange(len(draws)) < len(draws) / 2, direction, -direction)
+        slopes, curvatures = self.slopes(np.array([direction, noise - noise.mean()]))
+        shares = np.abs(curvatures[:, 0]) + 1e-300
+        shares /= shares.sum()
+        slopes -= shares[:, None] * slopes.sum(axis=0)  # the prior keeps them from adding up to zero
+        scale = self.clusters.total / self.clusters.size
+        information = max(scale * float(curvatures[:, 0].sum() - curvatures[:, 1].sum()), 1e-12)
+        leverage = self._leverage(direction, curvatures[:, 0], information, shares)
+        # Residuals are smaller than errors. Past a leverage of a half, the model's variance makes up the rest.
+        inflation = 1 / (1 - min(leverage, 0.5))
+        seen = min(information, 1) * inflation * (1 - leverage)
+        slopes *= np.sqrt(scale * inflation / max(information, 1))
+        df = max((1 - leverage) / (shares @ shares), 1) / max(seen, 1e-3) ** 2
+        return Spread(slopes[:, 0], slopes[:, 1], 1 - seen, df)
+
+    def _leverage(self, direction: np.ndarray, curvatures: np.ndarray, information: float, shares: np.ndarray) -> float:
+        """The share of the clusters' variation that fitting the parameters takes up."""
+        taken = curvatures @ curvatures
+        if self.fit.table.size * (shares @ shares) > _NEGLIGIBLE_LEVERAGE or self.clusters.outer:
+            probes, weight, at_probes = self._probes
+            values = self.along(np.vstack([direction + probes, direction]))
+            mixed = (at_probes[:, :-1] - at_probes[:, -1:] - values[:, :-1] + values[:, -1:]) / _STEP**2
+            others = mixed - curvatures[:, None] * (probes @ direction) / len(direction)
+            taken += weight * np.square(others).sum()
+        return float(min(taken / information, 1))
+
+    @cached_property
+    def _probes(self) -> tuple[np.ndarray, float, np.ndarray]:
+        """Directions that span the coefficients' posterior or sample it, their weight, and the likelihoods there."""
+        table, size = self.fit.table, self.fit.size
+        kept = [p.positions.ravel() for p in table.parameters if p.slot.kind in ("intercept", "slope")]
+        draws = self.fit.vector[np.concatenate([*kept, np.arange(0)])]
+        draws = draws[np.ptp(draws, axis=1) > 0]
+        if len(draws) <= _MOST_PROBES and not self.clusters.outer:
+            probes, weight = np.linalg.qr((draws - draws.mean(axis=1, keepdims=True)).T)[0].T * np.sqrt(size), 1.0
+        else:
+            signs = np.random.default_rng(0).choice([-1.0, 1.0], (_MOST_PROBES, size))
+            probes, weight = standardised(signs) * np.sqrt(size) / 4, 16 / _MOST_PROBES
+        return probes, weight, self.along(np.vstack([probes, np.zeros(size)]))
+
+    def widened(self, draws: np.ndarray) -> np.ndarray:
+        """Each row about the same mean, with its robust spread."""
+        factors = np.array([self.spread(row).widening if np.ptp(row) > 0 else 1.0 for row in draws])
+        means = draws.mean(axis=1, keepdims=True)
+        return np.asarray(means + factors[:, None] * (draws - means))
+
+    def wald(self, draws: np.ndarray) -> dict[str, float]:
+        """The test that these linearly independent quantities are all zero, with Hotelling's reference."""
+        whitened = np.linalg.solve(np.linalg.cholesky(np.atleast_2d(np.cov(draws, ddof=0))), draws)
+        spreads, means, count = [self.spread(row) for row in whitened], whitened.mean(axis=1), len(draws)
+        influences = np.array([spread.influences for spread in spreads])
+        products = influences @ influences.T + np.diag([spread.unseen + 1e-12 for spread in spreads])
+        scores = means * np.sqrt(np.diag(products) / [spread.variance for spread in spreads])
+        statistic = float(scores @ np.linalg.solve(products, scores))
+        df = stats.hmean([spread.df for spread in spreads])
+        left = df - count + 1
+        p_value = float(stats.f.sf(statistic * left / (df * count), count, left)) if left > 0 else np.nan
+        return {"statistic": statistic, "df": count, "p_value": p_value}
+
+
+def robust_by(fit: Fit, by: Any) -> Robust | None:
+    """Reads the argument `robust=`."""
+    if by is None:
+        return None
+    key = grouping_named(fit.design.sample, "robust", by)
+    if (count := fit.design.sample.grouping(key).size) < _LEAST_CLUSTERS:
+        raise ModelError(f"robust={by!r} has {count} groups, too few to compare. Name a finer grouping.")
+    if fit.size < LEAST_DRAWS:
+        raise ModelError(f"robust= needs at least {LEAST_DRAWS} draws, and this fit has {fit.size}.")
+    clusters = Clusters(fit, key)
+    if clusters.quadrature.node_count > _MOST_NODES:
+        raise ModelError(
+            f"robust={by!r} would have to integrate {len(clusters.quadrature.normals)} unknowns at several levels of "
+            "each group, which is too many. Drop some group effects or imputed predictors."
+        )
+    return Robust(clusters, by)
