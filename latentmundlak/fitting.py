@@ -12,6 +12,7 @@ from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.results.tree import tree_of
 from latentmundlak.sampling import nuts, priors, with_pymc
+from latentmundlak.sampling.lowering import missing_operation
 from latentmundlak.sampling.settings import Settings
 
 
@@ -59,7 +60,8 @@ def sampled(
     plan = backend.plans(collapse)
     check_support(table.design.outcome, table.design.sample)
     is_ours = settings.method == "nutpie" and not (settings.for_pymc or backend.potentials or obstacle)
-    if is_ours and not plan.needs_pymc and priors.are_simple(table):
+    is_ours = is_ours and not plan.needs_pymc and priors.are_simple(table)
+    if is_ours and not missing_operation(observation.density for observation in plan.observations):
         raw = nuts.sample(plan, settings)
     elif collapse:
         raw = with_pymc.sample(plan, *plan.pymc(backend.potentials, plan.density), settings)

@@ -1,4 +1,4 @@
-"""The compiled density, its cache, and what the sampler does with it."""
+"""The density in the sampler's coordinates, and what the sampler does with it."""
 
 import _thread
 import os
@@ -8,6 +8,7 @@ import sys
 import threading
 
 import arviz as az
+import llvmlite.binding
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,8 +18,7 @@ from scipy import special, stats
 
 import latentmundlak as lm
 from latentmundlak.results import summary, tree
-from latentmundlak.sampling import cache, kernels, operations
-from latentmundlak.sampling.couplings import couplings_of
+from latentmundlak.sampling.couplings import coupled, couplings_of
 from latentmundlak.sampling.priors import layout_of
 from latentmundlak.sampling.start import prepared_target
 
@@ -95,13 +95,16 @@ def test_the_couplings_report_their_jacobian(formula):
     couplings = couplings_of(model.table, layout_of(model.table))
     assert len(couplings) >= 3
 
-    def coupled(point):
+    changes, log_jacobian = coupled(couplings, {})
+
+    def moved(point):
         values = point.copy()
-        return values, kernels._couple.py_func(couplings, values)
+        values[list(changes)] = np.concatenate(evaluate(changes.values(), point[:, None]))
+        return values
 
     point, step = np.random.default_rng(0).uniform(0.1, 1, model.table.size), 1e-6
-    jacobian = [(coupled(point + step * e)[0] - coupled(point - step * e)[0]) / (2 * step) for e in np.eye(len(point))]
-    assert coupled(point)[1] == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-7)
+    jacobian = [(moved(point + step * e) - moved(point - step * e)) / (2 * step) for e in np.eye(len(point))]
+    assert evaluate([log_jacobian], point[:, None])[0][0] == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-7)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -134,28 +137,17 @@ def test_crossed_effects_match_the_posterior_on_a_grid_of_their_sd():
         assert (np.abs(draws[name].mean(("chain", "draw")) - expected) < 4 * az.mcse(draws)[name]).all()
 
 
-def test_the_vector_operations_agree_with_numpy():
-    points = np.concatenate([np.linspace(-40, 40, 1001), [-700, -1e-20, 700, 1e9]])
-    values, slopes = operations.Softplus.loop.py_func(points)
-    np.testing.assert_allclose(values, np.logaddexp(0, points), rtol=1e-12)
-    np.testing.assert_allclose(slopes, special.expit(points), rtol=1e-12)
-    assert np.isnan(operations.Softplus.loop.py_func(np.array([np.nan]))[0][0])
-    codes = np.random.default_rng(0).integers(7, size=len(points))
-    totals = operations.Collect.loop.py_func(points, codes, np.array(9))
-    np.testing.assert_allclose(totals, np.bincount(codes, points, minlength=9))
-
-
 def test_a_setting_that_nutpie_lacks_is_named(siblings):
     with pytest.raises(lm.ModelError, match="max_depth"):
         lm.Model(FORMULA, siblings).fit(nuts={"max_depth": 5}, progressbar=False)
 
 
-def test_other_names_sizes_and_constants_reuse_the_compiled_code(siblings):
+def test_a_new_structure_compiles_nothing(siblings, monkeypatch):
     lm.Model(FORMULA, siblings).fit(progressbar=False)
-    loaded = set(cache._loaded)
-    other = grouped_data(np.resize([1, 2, 3, 5], 1000))
-    lm.Model("y ~ x + z + m + latent(x, gr=g) + (1|g)", other, priors={"x": "normal(0, 3)"}).fit(progressbar=False)
-    assert set(cache._loaded) == loaded
+    monkeypatch.setattr(llvmlite.binding, "parse_assembly", lambda *_: pytest.fail("Something was compiled."))
+    data, priors = grouped_data(np.resize([1, 2, 3], 90)), {"x": "student_t(3, 0, 2)"}
+    model = lm.Model("k ~ x + latent(x, gr=g) + (1|g)", data, "negativebinomial", priors)
+    assert model.fit(progressbar=False)["posterior"].attrs["inference_library"] == "nutpie"
 
 
 def test_one_seed_gives_the_same_draws_on_any_number_of_cores(siblings):
@@ -167,26 +159,26 @@ def test_one_seed_gives_the_same_draws_on_any_number_of_cores(siblings):
     assert not first["1|id"].equals(third["1|id"])
 
 
-def test_fresh_cached_shared_and_damaged_caches_give_the_same_draws(tmp_path):
+def test_a_fit_leaves_no_code_on_disk_and_always_has_double_precision(tmp_path):
+    """Single precision would make sigma zero for an outcome this far from zero."""
     script = (
-        "import latentmundlak as lm; data = lm.load_data('reedfrogs');"
-        "idata = lm.Model('surv ~ density', data).fit(random_seed=1, progressbar=False);"
-        "print(idata['posterior']['density'].sum().item())"
+        "import latentmundlak as lm; data = lm.load_data('siblings_gaussian').eval('Y = Y + 1e8');"
+        "idata = lm.Model('Y ~ X', data, 't').fit(random_seed=1, progressbar=False);"
+        "print(idata['posterior']['sigma'].mean().item())"
     )
 
-    def start():
-        variables = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
-        return subprocess.Popen([sys.executable, "-c", script], env=variables, stdout=subprocess.PIPE, text=True)
+    def in_new_process(precision):
+        variables = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path},floatX={precision}"}
+        return float(subprocess.check_output([sys.executable, "-c", script], env=variables))
 
-    results = [process.communicate()[0] for process in [start(), start()]]
-    entries = sorted(tmp_path.glob("numba/string.density-*.nbc"))
-    assert len(entries) == 2  # the likelihood and the priors
-    content = bytearray(entries[0].read_bytes())
-    content[2000:2400] = bytes(400)
-    entries[0].write_bytes(content)
-    entries[1].write_bytes(b"")
-    results.append(start().communicate()[0])
-    assert len({float(result) for result in results}) == 1
+    data = lm.load_data("siblings_gaussian")
+    near, far = (
+        lm.Model("Y ~ X", frame, "t").fit(random_seed=1, progressbar=False)["posterior"]["sigma"].mean().item()
+        for frame in (data, data.eval("Y = Y + 1e8"))
+    )
+    assert in_new_process("float32") == pytest.approx(near, rel=0.01)
+    assert in_new_process("float64") == far
+    assert not [path for path in tmp_path.rglob("*") if path.suffix in (".nbc", ".nbi", ".so")]
 
 
 def test_sampled_values_too_large_to_store_are_the_same_on_request(monkeypatch, tmp_path):

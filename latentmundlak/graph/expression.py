@@ -39,14 +39,26 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "tan": np.tan,
     "tanh": np.tanh,
     "arctan": np.arctan,
+    "floor": np.floor,
+    "erf": special.erf,
     "erfc": special.erfc,
+    "erfcx": special.erfcx,
     "gammaln": special.gammaln,
+    "digamma": special.digamma,
+    "gammainc": special.gammainc,
+    "gammaincc": special.gammaincc,
+    "betainc": special.betainc,
+    "i0e": special.i0e,
+    "log1mexp": lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     "sigmoid": special.expit,
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     "logaddexp": np.logaddexp,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "lt": lambda x, y: np.less(x, y).astype(float),
+    "le": lambda x, y: np.less_equal(x, y).astype(float),
+    "eq": lambda x, y: np.equal(x, y).astype(float),
+    "switch": lambda condition, x, y: np.where(condition, x, y),
 }
 
 
@@ -71,7 +83,7 @@ class Unit:
 
 def finer(first: Unit | None, second: Unit | None) -> Unit | None:
     """The coarsest unit that lies within both."""
-    if first is None or second is None:
+    if first is None or second is None or first is second:
         return first or second
     candidates = [first, second, *sorted(first.relatives, key=lambda unit: unit.fineness)]
     return next(unit for unit in candidates if unit.is_within(first) and unit.is_within(second))
@@ -148,7 +160,6 @@ def shared(key: tuple[Any, ...], make: Callable[[], Node]) -> Node:
 
 
 def constant(value: float) -> Node:
-    """A number that belongs to the model's form. One that comes from the data is `data`."""
     return shared(("constant", float(value)), lambda: Node("constant", payload=float(value)))
 
 

@@ -1,6 +1,6 @@
 """Lets the sampler move in what the data identifies about a latent term: its effect per sd, and the reduced form.
 
-docs/mathematics.md derives it. `kernels` applies the couplings, in order, to the bounded parameters.
+docs/mathematics.md derives it.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,13 @@ import numpy as np
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.formula.calls import Special
+from latentmundlak.graph.expression import ZERO, Node, log, parameter, sqrt, square
 from latentmundlak.graph.parameters import Parameter, ParameterTable
-from latentmundlak.sampling.kernels import PER_SD
 from latentmundlak.sampling.priors import PriorLayout
 
 # Below this share of its plug-in's sd, a latent value's sd leaves the effect to its default prior.
 _PRIOR_TAKES_OVER = 0.05
+PER_SD = -1
 
 
 class Coupling(NamedTuple):
@@ -32,9 +33,9 @@ class Coupling(NamedTuple):
     offset: float
 
 
-def couplings_of(table: ParameterTable, layout: PriorLayout) -> np.ndarray:
+def couplings_of(table: ParameterTable, layout: PriorLayout) -> list[Coupling]:
     is_open = np.isnan(layout.fixed) & np.isinf(layout.lower) & np.isinf(layout.upper)
-    found = [
+    return [
         coupling
         for variable, name, linear in table.design.linear_predictors()
         if name == variable.parent and not variable.coding.coefficient_levels
@@ -42,7 +43,22 @@ def couplings_of(table: ParameterTable, layout: PriorLayout) -> np.ndarray:
         for coupling in _of_term(table, linear, term)
         if is_open[coupling.moved] and coupling.moved not in (coupling.driver, coupling.third)
     ]
-    return np.array(found, dtype=float).reshape(-1, len(Coupling._fields))
+
+
+def coupled(couplings: list[Coupling], values: dict[int, Node]) -> tuple[dict[int, Node], Node]:
+    """`values`, which replace entries of the vector, after the couplings in turn; and their log Jacobian."""
+    values, log_jacobian = dict(values), ZERO
+
+    def at(position: int) -> Node:
+        return values.setdefault(int(position), parameter(position))
+
+    for moved, driver, third, weight, offset in couplings:
+        if third == PER_SD:
+            factor = weight / sqrt(square(at(driver)) + offset**2)
+            values[moved], log_jacobian = at(moved) * factor, log_jacobian + log(factor)
+        else:
+            values[moved] = at(moved) - at(driver) * (weight * at(third) + offset)
+    return {position: value for position, value in values.items() if value.op != "parameter"}, log_jacobian
 
 
 def _of_term(table: ParameterTable, linear: Linear, term: Term) -> Iterator[Coupling]:

@@ -18,8 +18,8 @@ from latentmundlak.errors import ModelError
 from latentmundlak.graph.blocks import evaluate_in_blocks
 from latentmundlak.graph.plan import Plan
 from latentmundlak.memory import require_memory
-from latentmundlak.sampling import kernels
 from latentmundlak.sampling.draws import RawDraws
+from latentmundlak.sampling.evaluator.machine import machine
 from latentmundlak.sampling.settings import Settings
 from latentmundlak.sampling.start import prepared_target
 from latentmundlak.sampling.target import Target
@@ -59,13 +59,12 @@ class _Run:
 
 
 def sample(plan: Plan, settings: Settings) -> RawDraws:
+    machine()  # compiled before the clock starts
     started = time.perf_counter()
     with _blas().limit(limits=1):  # the chains already use the cores
         target = prepared_target(plan.table, plan.density, reparameterises=plan.collapse)
-        if target.size == 0:
-            raise ModelError("Every parameter is constant, so there is nothing to sample.")
         tune = settings.tune if settings.tune is not None else SHORT_WARMUP if target.is_standard else WARMUP
-        size = 3 * 8 * settings.chains * (tune + settings.draws) * target.stored
+        size = 3 * 8 * settings.chains * (tune + settings.draws) * target.program.stored
         require_memory(size, f"The draws of {target.size:,} unknowns", "Ask for fewer draws or chains.")
         run = _Run(tune, settings.nuts.get("target_accept", TARGET_ACCEPTS[0]))
         draws, statistics = _run(target, settings, run)
@@ -114,7 +113,7 @@ def _improved(
             thinning = min(math.ceil(1.5 * LEAST_EFFICIENCY / efficiency), MOST_THINNING)
             better = replace(run, tune=WARMUP, thinning=thinning)
     gradients = statistics["n_steps"].mean() * settings.chains * (better.tune + settings.draws * better.thinning)
-    return better if gradients * target.numbers_read < MOST_REPEATED_WORK else run
+    return better if gradients * target.program.work < MOST_REPEATED_WORK else run
 
 
 def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
@@ -125,10 +124,11 @@ def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray
         normals = generator.standard_normal(target.normal_count) * (1 if target.is_standard else 0.1)
         return np.concatenate([generator.uniform(-2, 2, target.free), normals])
 
+    program, shape = target.program, (target.program.stored,)
     model = CompiledPyMCModel(
-        compiled_logp_func=kernels.log_density(), compiled_expand_func=kernels.store_draw(), initial_point_func=start,
-        user_data=target.table, _n_dim=target.size, n_expanded=target.stored, _shapes={"draw_values": (target.stored,)},
-        shape_info=(["draw_values"], [slice(target.stored)], [(target.stored,)]),
+        compiled_logp_func=machine().log_density, compiled_expand_func=machine().store_draw, initial_point_func=start,
+        user_data=program.table, _n_dim=target.size, n_expanded=program.stored, _shapes={"draw_values": shape},
+        shape_info=(["draw_values"], [slice(program.stored)], [shape]),
         logp_func=target, expand_func=None, shared_data={}, shared_var_keys={}, dims={}, _coords={},
     )  # fmt: skip
     options = {**settings.nuts, "target_accept": run.target_accept}
@@ -154,7 +154,7 @@ def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray
     diverging = np.logical_or.reduceat(found["diverging"], starts, axis=1)
     found = {name: values[:, kept] for name, values in found.items()} | {"diverging": diverging}
     found |= {alias: found[name] for name, aliases in _STATISTICS.items() for alias in aliases}
-    return [column.reshape(length, target.stored)[kept] for column in columns], found
+    return [column.reshape(length, *shape)[kept] for column in columns], found
 
 
 def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -165,8 +165,7 @@ def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dic
         if target.normal_count
         else vector[:0]
     )
-    spans = {normal.payload.name: places[places >= 0] - count for normal, places in target.program.normals.items()}
-    normals = {name: values[span[0] : span[-1] + 1] for name, span in spans.items()}
+    normals = {normal.payload.name: values[span] for normal, span in target.normals.items()}
     for normal, value in target.centred.items():
         own = normals[normal.payload.name]
         own[:] = evaluate_in_blocks([value], normal.home, vector, lambda node, at: normals[node.payload.name][at])[0]

@@ -1,16 +1,21 @@
-"""Priors as a few vectors, one per distribution, so that the compiled density does not grow with the parameters."""
+"""Priors as a few vectors, one per distribution, so that many parameters need no more instructions than one."""
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pymc as pm
 from bambi import Prior
 from pymc.distributions import transforms
 
 from latentmundlak.errors import ModelError
+from latentmundlak.graph.expression import Node, Unit, add_all, data
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.graph.pymc_model import along_first_axis
 from latentmundlak.priors.kinds import SUPPORTS, PerLevel, support
+from latentmundlak.sampling.evaluator.routes import Route, known, take, total
+from latentmundlak.sampling.tracing import traced
 
 _FLAT = ("Flat", "HalfFlat", "Uniform")
 
@@ -20,6 +25,15 @@ class PriorVector:
     distribution: str
     positions: np.ndarray
     arguments: dict[str, np.ndarray]
+
+    def log_density(self, vector: Node) -> Node:
+        def of_pymc(inputs: list[Any]) -> Any:
+            arguments = dict(zip(self.arguments, inputs[1:], strict=True))
+            return pm.logp(getattr(pm, self.distribution).dist(**arguments), inputs[0])
+
+        unit = Unit("prior", len(self.positions))
+        args = [take(vector, Route(unit, self.positions)), *(known(data(v, unit)) for v in self.arguments.values())]
+        return total(traced(of_pymc, args, (self.distribution, *self.arguments)), unit)
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,10 @@ class PriorLayout:
     upper: np.ndarray
     fixed: np.ndarray  # NaN where the parameter is sampled
     follows: np.ndarray  # it must exceed the entry before it
+
+
+def log_prior(layout: PriorLayout, vector: Node) -> Node:
+    return add_all(prior.log_density(vector) for prior in layout.vectors)
 
 
 def _pieces(parameter: Parameter) -> list[tuple[np.ndarray, Prior]]:

@@ -13,9 +13,10 @@ from latentmundlak.errors import ModelError
 from latentmundlak.graph.density import Density, site_parts, standardised, without_choices
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.graph.sites import with_sites
+from latentmundlak.sampling.coordinates import Coordinates
 from latentmundlak.sampling.couplings import couplings_of
 from latentmundlak.sampling.priors import PriorLayout, layout_of
-from latentmundlak.sampling.target import Coordinates, Target
+from latentmundlak.sampling.target import Target
 
 MOST_DENSE = 600  # past this many parameters, only their scales are adapted
 _STEP = 1e-3  # of finite differences
