@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 from bambi import Family, Prior
 from bambi import terms as bambi_terms
 from bambi.backend import terms as backend_terms
-from bambi.backend.utils import get_distribution_from_prior, make_weighted_distribution
+from bambi.backend.utils import get_distribution_from_prior
 from bambi.defaults import get_builtin_family, get_default_prior
 from bambi.defaults.families import BUILTIN_FAMILIES
 from bambi.families import multivariate, univariate
@@ -31,7 +31,6 @@ from latentmundlak.errors import ModelError, near_miss
 families = bambi.families
 TRANSFORMATIONS: dict[str, Any] = transformations_namespace
 BUILTIN_LINKS = frozenset(LINKS)
-weighted_distribution = make_weighted_distribution
 default_prior = get_default_prior
 is_hsgp = is_hsgp_term
 slope_function = get_slope_func
@@ -79,6 +78,39 @@ def builtin_name(family: Family) -> str | None:
 def overrides(family: Family, method: str) -> bool:
     """Whether the user's subclass of `Family` has its own version of the method."""
     return str(getattr(family, method).__module__).partition(".")[0] != "bambi"
+
+
+def wrapper_name(function: Any) -> str | None:
+    """Which of Bambi's calls around a response this function is, under whatever name it is called."""
+    kinds = ("censored", "truncated", "constrained", "weighted")
+    return next((kind for kind in kinds if function is TRANSFORMATIONS[kind]), None)
+
+
+def backend_arguments(family: Family, parameters: dict[str, Any], observed: Any) -> tuple[dict[str, Any], Any]:
+    """The arguments of the family's PyMC distribution, and the value that it observes."""
+    arguments = {**parameters, "observed": observed}
+    if hasattr(family, "transform_backend_kwargs") and shape_of(family) not in ("cumulative", "stopping"):
+        arguments = family.transform_backend_kwargs(arguments)
+    return arguments, arguments.pop("observed")
+
+
+def _stand_in(family: Family) -> Any:
+    """A family of one column, with or without trials, at symbolic parameters."""
+    parameters = {name: pt.vector() for name in family.likelihood.params}
+    observed = pt.matrix(shape=(None, 2)) if shape_of(family) == "trials" else pt.vector()
+    return distribution_of(family.likelihood).dist(**backend_arguments(family, parameters, observed)[0])
+
+
+def is_discrete(family: Family) -> bool:
+    return bool(_stand_in(family).dtype.startswith("int"))
+
+
+def has_cdf(family: Family) -> bool:
+    try:
+        pm.logcdf(_stand_in(family), pt.vector())
+    except (NotImplementedError, TypeError):  # the second, if it takes one value at a time
+        return False
+    return True
 
 
 def shape_of(family: Family) -> str:

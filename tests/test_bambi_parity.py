@@ -150,7 +150,8 @@ CASES = [
 def built(library, formula, options, aliases):
     model = library.Model(formula, make_data(), **options)
     model.set_alias(aliases)
-    text = sorted(str(model).splitlines())  # Bambi lists a family's parameters in a set's order
+    # Only the part that Bambi prints too. It lists a family's parameters in a set's order.
+    text = sorted(bambi.Model.__str__(model).splitlines())
     model.build()
     return model.backend.model, text
 

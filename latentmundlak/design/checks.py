@@ -5,18 +5,14 @@ import numpy as np
 from latentmundlak.design.collinearity import check_collinearity, check_varies
 from latentmundlak.design.identification import check_latent_mean, check_levels_differ, check_unit_of_exposure
 from latentmundlak.design.names import error_at
+from latentmundlak.design.recording_checks import check_recording
 from latentmundlak.design.records import Design, Linear, Variable
+from latentmundlak.design.responses import SUPPORT
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.submodels import dependants, specials_about, uses
 from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.formula.calls import specials
 
-# The continuous families whose true values can be imputed, and the range that each lives on.
-SUPPORT = {
-    **dict.fromkeys(["gaussian", "t", "laplace", "asymmetriclaplace", "exgaussian"], "real"),
-    **dict.fromkeys(["gamma", "lognormal", "exponential", "wald", "weibull"], "positive"),
-    "beta": "unit",
-}
 _ALLOWED = {
     "positive": ("positive", lambda y: y > 0),
     "unit": ("between 0 and 1", lambda y: (y > 0) & (y < 1)),
@@ -30,25 +26,28 @@ def check_variable(variable: Variable, variables: dict[str, Variable], sample: S
     spec, coding, measured = variable.spec, variable.coding, variable.measurements(sample)
     lazy, additions, family = spec.response.expression, spec.additions, coding.family.name
     values = measured.primary[measured.observed]
-    if np.ptp(values) == 0 and coding.wrapper is None:
+    check_recording(variable, sample, is_plain)
+    if np.ptp(values) == 0 and not (measured.is_censored.any() or (is_plain and coding.recording.is_wrapped)):
         message = f"{spec.name} is constant: it has the same value in every row"
         if not is_plain or coding.builtin in ("gaussian", "t"):
             raise error_at(lazy, f"{message}, so it cannot be modelled.")
-        if measured.values.ndim == 1:  # Bambi accepts it, and a count of zeros still bounds a rate
+        if measured.response.ndim == 1:  # Bambi accepts it, and a count of zeros still bounds a rate
             warn(f"{message}, so it says little about any predictor.")
-    is_continuous = coding.builtin in SUPPORT and coding.wrapper is None
+    is_continuous = coding.builtin in SUPPORT
     if additions.measurement_se is not None and not is_continuous:
         raise error_at(lazy, f"A measurement error needs a continuous family, but {spec.name} is {family}.")
     if spec.has_true_value and not (is_continuous or (coding.is_discrete_choice and spec.unit is None)):
         raise error_at(lazy, f"mi({spec.name}) needs a continuous, binary or categorical variable, not {family}.")
-    if additions.residual_se is not None and (coding.builtin not in ("gaussian", "t") or coding.wrapper):
+    if additions.residual_se is not None and coding.builtin not in ("gaussian", "t"):
         raise error_at(lazy, f"se() needs the gaussian or t family, but {spec.name} is {family}.")
     if spec.own_lag and not (coding.is_gaussian and coding.family.link["mu"].name == "identity"):
-        raise spec.own_lag.place.error(f"{spec.own_lag} needs a Gaussian {spec.name} with the identity link.")
+        raise spec.own_lag.place.error(
+            f"{spec.own_lag} needs a Gaussian {spec.name} with the identity link, neither censored nor truncated."
+        )
     for special in specials_about(variable, variables):
         if special.uses_latent_mean and not (spec.own_lag and special is spec.own_lag.x):
             check_latent_mean(variable, special, sample)
-    if not is_plain:
+    if not is_plain or coding.recording.has_limits:
         check_support(variable, sample)
 
 
@@ -61,7 +60,7 @@ def check_support(variable: Variable, sample: Sample) -> None:
             is_allowed(measured.primary) | ((name == "exponential") & (measured.primary == 0))
         )
         if is_odd.any():
-            rows = measured.rows.labels(is_odd if measured.slots is None else is_odd[measured.slots])
+            rows = measured.labels(is_odd)
             raise ModelError(f"A {name} {variable.name} must be {description}; it is not in rows {rows}.")
 
 

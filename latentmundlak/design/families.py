@@ -1,19 +1,21 @@
 """Chooses a variable's family, and the coding of its values for that family."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from bambi import Family
-from formulae.terms.call_resolver import LazyCall, LazyVariable
+from formulae.terms.call_resolver import LazyVariable
 from formulae.transforms import Proportion
 
 from latentmundlak import adapter
 from latentmundlak.design.ambiguity import check_order
 from latentmundlak.design.frame import as_levels
 from latentmundlak.design.missing import selected_rows
-from latentmundlak.design.names import error_at, function_of
-from latentmundlak.design.responses import BOUND_COLUMNS, LEVELLED_SHAPES, Coding
+from latentmundlak.design.names import error_at
+from latentmundlak.design.recording import bare, recording_of
+from latentmundlak.design.responses import LEVELLED_SHAPES, Coding
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.units import observed_rows
 from latentmundlak.errors import listing, warn
@@ -22,6 +24,11 @@ from latentmundlak.formula.variables import VariableSpec
 
 
 def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any) -> Coding:
+    coding = _bare_coding(bare(spec, sample.env), sample, default_family, link)
+    return replace(coding, recording=recording_of(spec, sample.env))
+
+
+def _bare_coding(spec: VariableSpec, sample: Sample, default_family: Any, link: Any) -> Coding:
     lazy = spec.response.expression
     rows = sample.rows(observed_rows(spec, sample.rows(selected_rows(sample, spec))))
     if rows.size == 0:
@@ -47,11 +54,12 @@ def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any
         return coding
     if shape in ("multinomial", "multivariate"):
         return Coding(family, shape, _column_levels(lazy, raw, family))
-    return Coding(family, shape, None, None, *_wrapping(lazy, raw, sample))
+    return Coding(family, shape)
 
 
 def _is_ordered(spec: VariableSpec, sample: Sample) -> bool:
-    return spec.name in sample.frame.columns and getattr(sample.frame[spec.name].dtype, "ordered", False)
+    name = str(spec.response.expression)
+    return name in sample.frame.columns and getattr(sample.frame[name].dtype, "ordered", False)
 
 
 def _column_levels(lazy: Lazy, raw: Any, family: Family) -> pd.Index:
@@ -61,20 +69,11 @@ def _column_levels(lazy: Lazy, raw: Any, family: Family) -> pd.Index:
     return pd.Index(names if len(names) == raw.shape[1] else map(str, range(raw.shape[1])))
 
 
-def _wrapping(lazy: Lazy, raw: Any, sample: Sample) -> tuple[str | None, tuple[str, ...]]:
-    """Which of Bambi's calls wraps the response, and the sides on which that bounds it."""
-    metadata = getattr(function_of(lazy, sample.env), "__metadata__", {}) if isinstance(lazy, LazyCall) else {}
-    wrapper = metadata.get("kind")
-    if wrapper == "censored" and (raw[:, -1] == 2).any():
-        raise error_at(lazy, "Interval censoring is not supported: the status is 'left', 'none' or 'right'.")
-    is_cut = wrapper in ("truncated", "constrained")
-    return wrapper, tuple(side for side, place in BOUND_COLUMNS.items() if is_cut and np.isfinite(raw[:, place]).any())
-
-
 def _usual_family(spec: VariableSpec, values: Any, sample: Sample) -> str:
     if isinstance(values, Proportion) or spec.additions.trials is not None:
         return "binomial"
-    if spec.additions.measurement_se is not None or spec.additions.residual_se is not None:
+    has_limits = any(role != "weights" for role, _ in spec.additions.recorded)
+    if has_limits or spec.additions.measurement_se is not None or spec.additions.residual_se is not None:
         return "gaussian"
     if not isinstance(values, pd.Categorical):
         numbers = np.asarray(values)

@@ -6,6 +6,7 @@ import numpy as np
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.names import error_at
+from latentmundlak.design.recording import INTERVAL, bare, status_codes
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, warn
 from latentmundlak.formula.calls import Lazy, Special, column_names, operands
@@ -17,13 +18,16 @@ type Need = tuple[Lazy, str, np.ndarray | bool]
 
 def complete_rows(sample: Sample, variables: dict[str, VariableSpec], dropna: bool) -> np.ndarray:
     """The rows that have every value that they need. Unless `dropna`, any other row is an error."""
-    needs = [need for spec in variables.values() for need in _needs(sample, spec) if need[1] in sample.frame.columns]
+    specs, columns = [bare(spec, sample.env) for spec in variables.values()], sample.frame.columns
+    needs = [need for spec in specs for need in _needs(sample, spec) if need[1] in columns]
     is_complete: np.ndarray = np.ones(sample.size, dtype=bool)
     for lazy, name, needed in needs:
         column = sample.column(name)
         if column.dtype.kind == "f" and (is_infinite := np.isinf(column.to_numpy()) & needed).any():
             rows = sample.row_labels(is_infinite)
             raise error_at(lazy, f"{name!r} is infinite in rows {rows}. Correct or drop them.")
+    needs += [need for spec in specs for need in _limits_needed(sample, spec) if need[1] in columns]
+    for _, name, needed in needs:
         is_complete &= ~(sample.gaps(name) & needed)
     for need in needs if not is_complete.all() else ():
         _check_gaps(sample, need, variables, dropna, (~is_complete).sum())
@@ -71,19 +75,37 @@ def selected_rows(sample: Sample, variable: VariableSpec) -> np.ndarray | None:
     return np.flatnonzero(values)
 
 
-def _needs(sample: Sample, variable: VariableSpec) -> Iterator[Need]:
-    response, additions = variable.response, variable.additions
+def _active_and_observed(sample: Sample, variable: VariableSpec) -> tuple[np.ndarray, np.ndarray]:
     selected = selected_rows(sample, variable)
     active = np.ones(sample.size, dtype=bool) if selected is None else np.isin(np.arange(sample.size), selected)
     observed = active.copy()
-    for name in column_names(response.expression):
+    for name in column_names(variable.response.expression):
         if variable.allows_gaps and name in sample.frame.columns:
             observed &= ~sample.gaps(name)
+    return active, observed
+
+
+def _limits_needed(sample: Sample, variable: VariableSpec) -> Iterator[Need]:
+    """These columns may be infinite, and only an interval needs its upper end."""
+    recorded, (active, observed) = dict(variable.additions.recorded), _active_and_observed(sample, variable)
+    for role in ("lower", "upper"):
+        yield from _columns_in(recorded.get(role), active if variable.has_true_value else observed)
+    if recorded.get("limit") is not None:
+        rows = np.flatnonzero(observed)
+        observed[rows] = status_codes(recorded["status"], sample.rows(rows)) == INTERVAL
+        yield from _columns_in(recorded["limit"], observed)
+
+
+def _needs(sample: Sample, variable: VariableSpec) -> Iterator[Need]:
+    response, additions = variable.response, variable.additions
+    recorded, (active, observed) = dict(additions.recorded), _active_and_observed(sample, variable)
     yield from _columns_in(response.expression, observed)
     if additions.measurement_se is not None:
         is_unmeasured = variable.allows_gaps and np.isposinf(sample.all_rows.numbers(additions.measurement_se))
         yield from _columns_in(additions.measurement_se, observed & ~np.asarray(is_unmeasured))
-    for lazy in filter(None, [additions.residual_se, additions.trials]):
+    for lazy in filter(
+        None, [additions.residual_se, additions.trials, recorded.get("status"), recorded.get("weights")]
+    ):
         yield from _columns_in(lazy, observed)
     if additions.index is not None:
         yield LazyVariable(additions.index), additions.index, active

@@ -1,6 +1,7 @@
 """A modelled variable's measurements in a sample, as the numbers that its family models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,20 @@ from formulae.transforms import Proportion
 from latentmundlak import adapter
 from latentmundlak.design.frame import as_numbers
 from latentmundlak.design.names import error_at, function_of
+from latentmundlak.design.recording import EXACT, UNWRITTEN, Recording, bare, recorded_column
 from latentmundlak.design.sample import Rows, Sample, codes_among
 from latentmundlak.design.units import observed_rows, own_rows
 from latentmundlak.formula.calls import Lazy, column_names
 from latentmundlak.formula.variables import VariableSpec
 
 LEVELLED_SHAPES = ("categorical", "cumulative", "stopping")
-BOUND_COLUMNS = {"lower": 1, "upper": 2}
+
+# The continuous families whose true values can be imputed, and the range that each lives on.
+SUPPORT = {
+    **dict.fromkeys(["gaussian", "t", "laplace", "asymmetriclaplace", "exgaussian"], "real"),
+    **dict.fromkeys(["gamma", "lognormal", "exponential", "wald", "weibull"], "positive"),
+    "beta": "unit",
+}
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,7 @@ class Coding:
     shape: str  # see adapter.shape_of
     levels: pd.Index | None = None
     success: Any = None  # the level that a binary variable codes as 1
-    wrapper: str | None = None  # censored, truncated, constrained or weighted
-    bounded_sides: tuple[str, ...] = ()  # which bounds a truncated response has
+    recording: Recording = field(default_factory=Recording)
 
     @property
     def builtin(self) -> str | None:
@@ -38,7 +45,8 @@ class Coding:
 
     @property
     def is_gaussian(self) -> bool:
-        return self.builtin == "gaussian" and self.wrapper is None
+        """Whether its log density is that of a normal, or a multiple of it."""
+        return self.builtin == "gaussian" and not self.recording.has_limits
 
     @property
     def is_ordinal(self) -> bool:
@@ -57,6 +65,21 @@ class Coding:
     @property
     def is_integer(self) -> bool:
         return self.is_count or self.shape != "scalar"
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        """As `is_integer`, but it asks a family of the user's own too. That family must have one column."""
+        return self.is_integer or (self.builtin is None and adapter.is_discrete(self.family))
+
+    @property
+    def has_mass_at_zero(self) -> bool:
+        return self.builtin is not None and (self.is_integer or self.builtin.startswith("hurdle"))
+
+    @property
+    def support(self) -> tuple[float, float]:
+        """The ends of the family's range, as far as they are known."""
+        kind = "positive" if self.has_mass_at_zero else SUPPORT.get(self.builtin or "", "real")
+        return {"real": (-np.inf, np.inf), "positive": (0.0, np.inf), "unit": (0.0, 1.0)}[kind]
 
     @property
     def is_discrete_choice(self) -> bool:
@@ -90,6 +113,16 @@ class Measurements:
     observed: np.ndarray
     measurement_se: np.ndarray | None = None
     residual_se: np.ndarray | None = None
+    roles: tuple[str | None, ...] = ()  # of the last columns of `values`; see Recording
+
+    def labels(self, mask: np.ndarray) -> str:
+        """The index labels of the marked elements' rows, for a message."""
+        return self.rows.labels(mask if self.slots is None else mask[self.slots])
+
+    def column(self, role: str) -> np.ndarray:
+        if role not in self.roles:
+            return np.full(len(self.observed), UNWRITTEN[role], dtype=float)
+        return self.values[:, self.roles.index(role) - len(self.roles)]
 
     def on_unit(self, columns: np.ndarray) -> np.ndarray:
         """Columns over `rows`, padded to the whole unit."""
@@ -102,7 +135,30 @@ class Measurements:
 
     @property
     def is_exact(self) -> np.ndarray:
-        return self.observed if self.measurement_se is None else self.observed & (self.measurement_se == 0)
+        is_seen = self.observed & ~self.is_censored
+        return is_seen if self.measurement_se is None else is_seen & (self.measurement_se == 0)
+
+    @property
+    def is_censored(self) -> np.ndarray:
+        return self.observed & (self.column("status") != EXACT)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """One where nothing was observed."""
+        return np.where(self.observed, self.column("weights"), 1.0)
+
+    @property
+    def response(self) -> np.ndarray:
+        """What the family models: the values without any status, bounds or weights."""
+        if not self.roles:
+            return self.values
+        own = self.values[:, : -len(self.roles)]
+        return own[:, 0] if own.shape[1] == 1 else own
+
+    @property
+    def trials(self) -> np.ndarray:
+        """Of a family that has them."""
+        return self.response.reshape(len(self.observed), -1)[:, -1]
 
     @property
     def primary(self) -> np.ndarray:
@@ -118,6 +174,7 @@ def _padded(values: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
 
 def measurements_of(spec: VariableSpec, coding: Coding, sample: Sample, is_read: bool = True) -> Measurements:
     """The variable in this sample. Unless `is_read`, its values count as unobserved."""
+    spec = bare(spec, sample.env)
     additions = spec.additions
     rows = own_rows(spec, sample)
     size = sample.size if spec.unit is None else rows.size
@@ -135,7 +192,11 @@ def measurements_of(spec: VariableSpec, coding: Coding, sample: Sample, is_read:
     def on_unit(values: np.ndarray) -> np.ndarray:
         return values if len(values) == size else _padded(values, places, size)
 
-    values = on_unit(_coded(spec, coding, measured)) if measured.size else np.zeros(size)
+    values, roles = np.zeros(size), coding.recording.roles if measured.size else ()
+    if measured.size:
+        values = _coded(spec, coding, measured)
+        recorded = [recorded_column(role, lazy, measured) for role, lazy in additions.recorded]
+        values = on_unit(np.column_stack([values, *recorded]) if recorded else values)
     measurement_se = residual_se = None
     if additions.measurement_se is not None and measured.size:
         measurement_se = on_unit(_standard_errors(additions.measurement_se, measured, may_be_zero=True))
@@ -145,7 +206,7 @@ def measurements_of(spec: VariableSpec, coding: Coding, sample: Sample, is_read:
         sample.require(column_names(additions.residual_se), complete=False)
         errors = _standard_errors(additions.residual_se, wanted, may_be_zero=additions.keeps_sigma)
         residual_se = on_unit(errors) if is_read else errors if slots is None else _padded(errors, slots, size)
-    return Measurements(rows, slots, values, observed, measurement_se, residual_se)
+    return Measurements(rows, slots, values, observed, measurement_se, residual_se, roles)
 
 
 def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:
@@ -168,7 +229,7 @@ def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:
     if isinstance(raw, Proportion) or spec.additions.trials is not None:
         raise error_at(lazy, f"{spec.name} has trials, so it needs a family such as 'binomial'.")
     is_matrix = np.ndim(raw) == 2 and (raw.shape[1] > 1)
-    if is_matrix and coding.shape == "scalar" and coding.wrapper is None and coding.builtin is not None:
+    if is_matrix and coding.shape == "scalar" and coding.builtin is not None:
         raise error_at(lazy, f"The {coding.family.name} family takes one column. Join several as bf(...) + bf(...).")
     if is_matrix:
         values = np.asarray(raw, dtype=float)
@@ -188,7 +249,7 @@ def _successes(spec: VariableSpec, raw: Any, rows: Rows) -> np.ndarray:
 def trials_of(spec: VariableSpec, rows: Rows) -> np.ndarray:
     lazy = spec.additions.trials
     if lazy is None:
-        call = spec.response.expression
+        call = bare(spec, rows.sample.env).response.expression
         if not (isinstance(call, LazyCall) and function_of(call, rows.sample.env).__name__ == "proportion"):
             raise error_at(call, f"A binomial {spec.name} needs its trials: write '{spec.name} | trials(n) ~ ...'.")
         lazy = call.kwargs.get("trials") or call.args[1]

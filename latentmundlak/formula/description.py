@@ -27,8 +27,18 @@ _ADDITIONS = {
     "trials": (("x",), 1),
     "subset": (("x",), 1),
     "index": (("x",), 1),
+    "cens": (("x", "y2"), 1),
+    "trunc": (("lb", "ub"), 0),
+    "weights": (("x",), 1),
 }
-_BAMBI_SPELLINGS = {"weights": "weighted(y, w)", "cens": "censored(y, status)", "trunc": "truncated(y, lb, ub)"}
+# The role of each argument of the additions that say how a response was recorded.
+RECORDED = {
+    "cens": {"y2": "limit", "x": "status"},
+    "trunc": {"lb": "lower", "ub": "upper"},
+    "weights": {"x": "weights"},
+}
+
+type Recorded = tuple[tuple[str, Lazy | None], ...]  # each column's role and, if it is written, its expression
 
 
 @dataclass(frozen=True)
@@ -58,9 +68,11 @@ class Additions:
     trials: Lazy | None = None
     subset: Lazy | None = None
     index: str | None = None
+    recorded: Recorded = ()
 
     def expressions(self) -> list[Lazy]:
-        return [lazy for lazy in (self.measurement_se, self.residual_se, self.trials, self.subset) if lazy is not None]
+        own = (self.measurement_se, self.residual_se, self.trials, self.subset, *(lazy for _, lazy in self.recorded))
+        return [lazy for lazy in own if lazy is not None]
 
 
 @dataclass(frozen=True)
@@ -178,12 +190,13 @@ def _additions(tree: Syntax, shadowed: frozenset[str]) -> Additions:
     for kind, call in summands(tree):
         name = name_of(call.callee) if isinstance(call, expr.Call) and kind == "PLUS" else None
         if name is None or name not in _ADDITIONS:
-            spelling = _BAMBI_SPELLINGS.get(name or "")
-            hint = f" Write the response as {spelling}." if spelling else near_miss(name or "", _ADDITIONS)
-            raise place_of(call).error(f"After 'y |' come mi(), se(), trials(), subset() or index().{hint}")
+            known = ", ".join(f"{addition}()" for addition in _ADDITIONS)
+            raise place_of(call).error(f"After 'y |' come {known}.{near_miss(name or '', _ADDITIONS)}")
         if name in found:
             raise place_of(call).error(f"{name}() appears twice after the bar.")
         found[name] = bound_arguments(call, *_ADDITIONS[name], synonyms={"se": "sdy"})
+        if name == "trunc" and not found[name]:
+            raise place_of(call).error("trunc() needs lb= or ub=.")
 
     def value(addition: str, key: str = "x") -> Lazy | None:
         argument = found.get(addition, {}).get(key)
@@ -200,4 +213,7 @@ def _additions(tree: Syntax, shadowed: frozenset[str]) -> Additions:
         trials=value("trials"),
         subset=value("subset"),
         index=column_name(found["index"]["x"], "index()") if "index" in found else None,
+        recorded=tuple(
+            (role, value(name, key)) for name in RECORDED if name in found for key, role in RECORDED[name].items()
+        ),
     )

@@ -1,6 +1,7 @@
 """Links and densities of Bambi's families, as expressions."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -10,7 +11,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from latentmundlak import adapter
-from latentmundlak.design.responses import BOUND_COLUMNS, Coding
+from latentmundlak.design.responses import Coding
 from latentmundlak.errors import ModelError
 from latentmundlak.graph.expression import ONE, ZERO, Node, apply, common_unit, log, sqrt, square
 
@@ -67,9 +68,19 @@ def normal_density(value: Node, mean: Node, variance: Node) -> Node:
     return -0.5 * (square(value - mean) / variance + log(variance)) - HALF_LOG_TAU
 
 
+def weibull_log_hazard(value: Node, log_mean: Node, shape: Node) -> Node:
+    """The log of the cumulative hazard."""
+    return shape * (log(value) - log_mean + apply("gammaln", 1 + 1 / shape))
+
+
+def _is_positive(value: Node) -> bool:
+    return value.op == "data" and bool((value.payload > 0).all())
+
+
 def log_density(coding: Coding, parameters: Parameters, eta: Node, value: list[Node]) -> Node:
-    """The log density of `value`, whose further columns are trials, bounds or weights."""
-    link = coding.family.link[coding.family.likelihood.parent].name if coding.wrapper is None else None
+    """The family's own log density of `value`, whose second column may be its trials."""
+    link = coding.family.link[coding.family.likelihood.parent].name
+    own = {name: node for name, node in parameters.items() if isinstance(node, Node)}
     # The canonical families are written in their predictor, which is exact in the tails and twice as fast.
     match coding.builtin, link, value:
         case "bernoulli", "logit", [y] if eta.unit is not y.unit:
@@ -81,8 +92,35 @@ def log_density(coding: Coding, parameters: Parameters, eta: Node, value: list[N
             return y * eta - n * apply("softplus", eta) + ways
         case "poisson", "log", [y]:
             return y * eta - apply("exp", eta) - apply("gammaln", y + 1)
-    distribution, args = Distribution.of(coding, parameters, value)
-    return Node("density", args, common_unit(args), distribution)
+        case "gaussian", _, [y]:
+            return normal_density(y, own["mu"], square(own["sigma"]))
+        case "lognormal", _, [y] if _is_positive(y):
+            return normal_density(log(y), own["mu"], square(own["sigma"])) - log(y)
+        case "exponential", "log", [y] if _is_positive(y):
+            return -eta - y * apply("exp", -eta)
+        case "weibull", "log", [y] if _is_positive(y):
+            log_hazard = weibull_log_hazard(y, eta, own["alpha"])
+            return log(own["alpha"]) - log(y) + log_hazard - apply("exp", log_hazard)
+    return Distribution.node(coding, parameters, value)
+
+
+def _t_tails(y: Any, mu: Any, sigma: Any, nu: Any) -> tuple[Any, Any]:
+    z = (y - mu) / sigma
+    # The incomplete beta function has no derivative at the centre itself.
+    beyond = 0.5 * pt.betainc(nu / 2, 0.5, nu / (nu + z**2 + 1e-14 * nu * pt.lt(z**2, 1e-14 * nu)))
+    return pt.switch(z < 0, beyond, 1 - beyond), pt.switch(z < 0, 1 - beyond, beyond)
+
+
+# The probabilities of at most y and of more. PyMC takes the second from the first, which loses it in the upper tail.
+EXACT_TAILS: dict[str | None, Callable[..., tuple[Any, Any]]] = {
+    "t": _t_tails,
+    "gamma": lambda y, mu, alpha: (pt.gammainc(alpha, alpha * y / mu), pt.gammaincc(alpha, alpha * y / mu)),
+    "poisson": lambda y, mu: (pt.gammaincc(y + 1, mu), pt.gammainc(y + 1, mu)),
+    "negativebinomial": lambda y, mu, alpha: (
+        pt.betainc(alpha, y + 1, alpha / (mu + alpha)),
+        pt.betainc(y + 1, alpha, mu / (mu + alpha)),
+    ),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,66 +129,60 @@ class Distribution:
 
     coding: Coding
     widths: dict[str, int | None]  # per parameter, its number of levels if it has any
+    tail: str | None = None  # "below" or "above", for the probability of that side in place of the density
 
     @classmethod
-    def of(cls, coding: Coding, parameters: Parameters, value: list[Node]) -> tuple["Distribution", tuple[Node, ...]]:
+    def of(
+        cls, coding: Coding, parameters: Parameters, value: list[Node], tail: str | None = None
+    ) -> tuple["Distribution", tuple[Node, ...]]:
         used = {name: given for name, given in parameters.items() if not (coding.is_ordinal and name == "threshold")}
         widths = {name: len(given) if isinstance(given, list) else None for name, given in used.items()}
         flat = [node for given in used.values() for node in (given if isinstance(given, list) else [given])]
-        return cls(coding, widths), (*flat, *value)
+        return cls(coding, widths, tail), (*flat, *value)
+
+    @classmethod
+    def node(cls, coding: Coding, parameters: Parameters, value: list[Node], tail: str | None = None) -> Node:
+        distribution, args = cls.of(coding, parameters, value, tail)
+        return Node("density", args, common_unit(args), distribution)
 
     @property
     def identity(self) -> tuple[Any, ...] | None:
         """What decides the graph, unless the family runs the user's code."""
-        coding = self.coding
-        return (coding.builtin, coding.wrapper, coding.bounded_sides, *self.widths.items()) if coding.builtin else None
+        return (self.coding.builtin, self.tail, *self.widths.items()) if self.coding.builtin else None
 
-    def split(self, args: list[Any]) -> tuple[dict[str, Any], list[Any]]:
+    def grouped(self, args: list[Any]) -> tuple[dict[str, Any], list[Any]]:
+        """The parameters by name, with a list for one that has levels, and the response's columns."""
         remaining, parameters = list(args), {}
         for name, width in self.widths.items():
             taken, remaining = remaining[: width or 1], remaining[width or 1 :]
-            parameters[name] = taken[0] if width is None else pt.stack(pt.broadcast_arrays(*taken), axis=-1)
+            parameters[name] = taken[0] if width is None else taken
         return parameters, remaining
+
+    def split(self, args: list[Any]) -> tuple[dict[str, Any], list[Any]]:
+        parameters, value = self.grouped(args)
+        for name in (name for name, width in self.widths.items() if width):
+            parameters[name] = pt.stack(pt.broadcast_arrays(*parameters[name]), axis=-1)
+        return parameters, value
 
     def arguments(self, parameters: dict[str, Any], value: list[Any]) -> tuple[Any, dict[str, Any], Any]:
         """The PyMC class, its arguments, and the observed value."""
-        family, wrapper = self.coding.family, self.coding.wrapper
+        family = self.coding.family
         stack = np.stack if all(isinstance(column, np.ndarray) for column in value) else pt.stack
-        observed = value[0] if len(value) == 1 or wrapper else stack(value, axis=-1)
-        arguments = {**parameters, "observed": observed}
-        if hasattr(family, "transform_backend_kwargs") and not self.coding.is_ordinal:
-            arguments = family.transform_backend_kwargs(arguments)
-        observed = arguments.pop("observed")
-        base = adapter.distribution_of(family.likelihood)
-        if wrapper == "censored":
-            status, where = value[-1], pt.switch
-            bounds = {
-                "lower": where(pt.eq(status, -1), observed, -np.inf),
-                "upper": where(pt.eq(status, 1), observed, np.inf),
-            }
-            return pm.Censored, {"dist": base.dist(**arguments), **bounds}, observed
-        if wrapper in ("truncated", "constrained"):
-            bounds = {side: value[BOUND_COLUMNS[side]] for side in self.coding.bounded_sides}
-            return pm.Truncated, {"dist": base.dist(**arguments), "lower": None, "upper": None, **bounds}, observed
-        return base, arguments, observed
+        observed = value[0] if len(value) == 1 else stack(value, axis=-1)
+        return adapter.distribution_of(family.likelihood), *adapter.backend_arguments(family, parameters, observed)
 
     def log_density(self, args: list[Any]) -> Any:
         parameters, value = self.split(args)
+        if self.tail and self.coding.builtin in EXACT_TAILS:
+            probability = EXACT_TAILS[self.coding.builtin](*value, **parameters)[self.tail == "above"]
+            return pt.log(pt.maximum(probability, 1e-300))
         kind, arguments, observed = self.arguments(parameters, value)
-        if kind is pm.Truncated and self.coding.builtin == "gaussian" and len(self.coding.bounded_sides) == 1:
-            # PyMC's truncated normal has no gradient when one bound is a vector and the other is absent.
-            base, (side,) = arguments["dist"], self.coding.bounded_sides
-            is_outside, mass = (pt.lt, pm.logccdf) if side == "lower" else (pt.gt, pm.logcdf)
-            inside = pm.logp(base, observed) - mass(base, arguments[side])
-            return pt.switch(is_outside(observed, arguments[side]), -np.inf, inside)
         distribution = kind.dist(**arguments)
-        density = pm.logp(distribution, pt.as_tensor(observed).astype(distribution.dtype))
-        return density * value[1] if self.coding.wrapper == "weighted" else density
+        function = {None: pm.logp, "below": pm.logcdf, "above": pm.logccdf}[self.tail]
+        return function(distribution, pt.as_tensor(observed).astype(distribution.dtype))
 
     def random(self, args: list[Any]) -> Any:
-        """As in Bambi, predictions ignore censoring and truncation, and respect constraints."""
-        parameters, value = self.split(args)
-        kind, arguments, _ = self.arguments(parameters, value)
+        kind, arguments, _ = self.arguments(*self.split(args))
         if self.coding.shape != "scalar" and "n" in arguments:
             arguments["n"] = arguments["n"].astype("int64")
-        return arguments["dist"] if self.coding.wrapper in ("censored", "truncated") else kind.dist(**arguments)
+        return kind.dist(**arguments)

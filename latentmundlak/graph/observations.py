@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from latentmundlak.design.limits import bounds_of, censored_range, support_of
+from latentmundlak.design.recording import EXACT
 from latentmundlak.design.records import Variable
+from latentmundlak.design.responses import Measurements
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph import true_values
 from latentmundlak.graph.autoregression import Piece
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.expression import ZERO, Node, Unit, add_all, data, indicator, leaves, sqrt, square
-from latentmundlak.graph.families import Parameters, log_density, normal_density
+from latentmundlak.graph.families import Parameters, normal_density
+from latentmundlak.graph.tails import Law, Limits, recorded_density, weights_node
 
 ROW_DIM = "__row__"  # not Bambi's __obs__, whose length changes with each prediction
 
@@ -26,34 +30,46 @@ class Observation:
     parameters: Parameters
     value: list[Node]
     density: Node  # per element; zero where it is not counted
-    normal: list[Piece] = field(default_factory=list)  # the same density, if it is Gaussian
+    normal: list[Piece] = field(default_factory=list)  # the same density, if it is Gaussian; masks hold weights
     predictor: Node | None = None  # the one predictor of its mean, unless `normal` can be eliminated
     correction: Node = ZERO
+    limits: Limits | None = None  # if it is censored or truncated
 
 
 def observation_of(builder: Builder, variable: Variable) -> Observation:
     measured, unit, coding = builder.measurements(variable), builder.units.of(variable), variable.coding
-    columns = measured.values.reshape(unit.size, -1).T
+    columns = measured.response.reshape(unit.size, -1).T
     value = [data(column, unit, is_value=True) for column in columns]
     if coding.is_gaussian:
         return _gaussian(builder, variable, value[0])
-    is_counted, correction = measured.observed, ZERO
+    is_counted, is_censored, correction = measured.observed, measured.is_censored, ZERO
     if builder.is_imputed(variable):
         is_counted, value[0] = measured.is_modelled, builder.true_value(variable)
+        is_censored = np.zeros_like(is_censored)  # the true value is drawn within its range instead
         if value[0].op != "given":
             correction = builder.imputation(variable).correction
         if coding.is_discrete_choice:
             is_level = true_values.level_indicators(value[0], true_values.choice_values(builder, variable))
             value[0] = coding.level_codes(add_all(code * node for code, node in enumerate(is_level)))
     parameters, predictor = builder.likelihood_parameters(variable), builder.predictor(variable, variable.parent, 0)
-    density = indicator(is_counted, unit) * log_density(coding, parameters, predictor, value)
+    limits = _limits(variable, measured, is_counted, is_censored) if coding.recording.has_limits else None
+    law = Law(coding, parameters, unit, tuple(value[1:]))
+    density = recorded_density(law, predictor, value[0], is_counted, limits, measured.weights)
     single = None if coding.coefficient_levels else predictor
-    return Observation(variable, unit, is_counted, parameters, value, density, predictor=single, correction=correction)
+    return Observation(variable, unit, is_counted, parameters, value, density, [], single, correction, limits)
+
+
+def _limits(variable: Variable, measured: Measurements, is_counted: np.ndarray, is_censored: np.ndarray) -> Limits:
+    bounds, support = bounds_of(variable, measured, is_counted), support_of(variable.coding, measured.trials)
+    censored = (censored_range(variable.coding, measured) & bounds).only(is_censored)
+    status = np.where(is_censored, measured.column("status"), EXACT)
+    return Limits(status, censored.open_at(support), bounds.open_at(support))
 
 
 def _gaussian(builder: Builder, variable: Variable, value: Node) -> Observation:
     measured, unit = builder.measurements(variable), builder.units.of(variable)
-    is_seen, (mean, sd) = indicator(measured.observed, unit), builder.normal_moments(variable)
+    is_seen = indicator(measured.observed, unit) * weights_node(measured.weights, unit)
+    mean, sd = builder.normal_moments(variable)
     if measured.measurement_se is not None:
         sd = sqrt(true_values.measured_variance(sd, data(measured.measurement_se, unit)))
     pieces = [Piece(is_seen, mean, square(sd))]

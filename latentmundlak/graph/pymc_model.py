@@ -17,6 +17,7 @@ from latentmundlak.graph.expression import ZERO, Node, leaves
 from latentmundlak.graph.families import Distribution
 from latentmundlak.graph.observations import ROW_DIM, Observation, Output
 from latentmundlak.graph.parameters import GroupEffects, Parameter, ParameterTable
+from latentmundlak.graph.recorded_variable import RecordedVariable
 from latentmundlak.graph.symbolic import Tensor, Translator
 from latentmundlak.priors.kinds import Bounded, PerLevel, support
 
@@ -209,8 +210,9 @@ def _add_observation(translate: ModelTranslator, observation: Observation) -> No
         return
     is_whole, rows = observation.is_counted.all(), np.flatnonzero(observation.is_counted)
     distribution, args = Distribution.of(variable.coding, observation.parameters, [])
-    tensors = [translate.on(node, unit) for node in args]
-    parameters, _ = distribution.split([tensor if is_whole or not tensor.ndim else tensor[rows] for tensor in tensors])
+    tensors = [translate.on(node, unit) for node in (observation.predictor or ZERO, *args)]
+    predictor, *tensors = [tensor if is_whole or not tensor.ndim else tensor[rows] for tensor in tensors]
+    parameters, _ = distribution.split(tensors)
     value = [node.payload[rows] for node in observation.value]
     kind, arguments, observed = distribution.arguments(parameters, value)
     dims: tuple[str, ...] | None = (OBS_DIM,) if is_whole and is_response and np.ndim(observed) == 1 else None
@@ -219,7 +221,8 @@ def _add_observation(translate: ModelTranslator, observation: Observation) -> No
     elif is_whole and np.ndim(observed) == 2:
         dims = (OBS_DIM, f"{name}_extra_dim_0")
         translate.model.add_coords({dims[1]: np.arange(observed.shape[1])})
-    if variable.coding.wrapper == "weighted":
-        adapter.weighted_distribution(kind)(name, value[1], **arguments, observed=observed, dims=dims)
-    else:
+    if not variable.coding.recording.roles:
         kind(name, **arguments, observed=observed, dims=dims)
+        return
+    limits, weights = observation.limits and observation.limits[rows], translate.builder.measurements(variable).weights
+    RecordedVariable(distribution, value, limits, weights[rows]).add(name, tensors, predictor, observed, dims)

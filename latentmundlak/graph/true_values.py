@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import special
 
-from latentmundlak.design.checks import SUPPORT
+from latentmundlak.design.limits import Range, bounds_of, censored_range, support_of
 from latentmundlak.design.records import Variable
-from latentmundlak.design.responses import Measurements
+from latentmundlak.design.responses import SUPPORT, Measurements
 from latentmundlak.errors import ModelError
 from latentmundlak.graph.expression import ONE, ZERO, Choice, Node, apply, data, effect, indicator, log, sqrt, square
 from latentmundlak.graph.families import normal_density
@@ -60,7 +59,7 @@ def imputation(builder: Builder, variable: Variable) -> Imputation:
     if variable.coding.is_discrete_choice:
         choice = Choice(variable.true_name, choice_values(builder, variable), unknown)
         return Imputation((1 - is_gap) * values + is_gap * Node("choice", unit=unit, payload=choice))
-    if variable.coding.builtin not in SUPPORT or variable.coding.wrapper:
+    if variable.coding.builtin not in SUPPORT:
         raise ModelError(f"The gaps in {variable.name} cannot be imputed in the {variable.coding.family.name} family.")
     deviate = effect(variable.true_name, unit, unknown)
     if not variable.coding.is_gaussian:
@@ -79,26 +78,51 @@ def measured_variance(sd: Node, error_sd: Node) -> Node:
     return square(sd) + square(error_sd)
 
 
+def _to_line(values: np.ndarray, ends: Range) -> np.ndarray:
+    """Maps a range onto all numbers: by a logarithm if it has one end, and by a logit if it has two."""
+    has_low, has_high = np.isfinite(ends.low), np.isfinite(ends.high)
+    stretched = np.where(has_low, np.log(values - ends.low), 0) - np.where(has_high, np.log(ends.high - values), 0)
+    return np.where(has_low | has_high, stretched, values)
+
+
+def _from_line(line: Node, ends: Range) -> tuple[Node, Node]:
+    """The inverse of `_to_line`, and the log of its slope."""
+    has_low, has_high, unit = np.isfinite(ends.low), np.isfinite(ends.high), line.home
+    is_free, is_above, is_below, is_between = (
+        indicator((has_low == low) & (has_high == high), unit) for high in (False, True) for low in (False, True)
+    )
+    start = np.where(has_low, ends.low, np.where(has_high, ends.high, 0))
+    width = np.where(has_low & has_high, ends.high - ends.low, 1)
+    outward = (is_above - is_below) * line
+    step = (is_above - is_below) * apply("exp", outward) + is_between * data(width, unit) * apply("sigmoid", line)
+    log_slope = outward + is_between * (data(np.log(width), unit) + line - 2 * apply("softplus", line))
+    return (data(start, unit) if start.any() else ZERO) + is_free * line + step, log_slope
+
+
+def _usual_place(seen: np.ndarray, ends: Range, support: Range) -> tuple[np.ndarray, np.ndarray]:
+    """About where an unseen value lies on its range's line, and how widely."""
+    typical = _to_line(seen, support)
+    typical, spread = typical[np.isfinite(typical)], seen.std() or 1.0
+    margin = np.minimum(0.6 * spread, (ends.high - ends.low) / 2)
+    inside = np.clip(seen.mean(), ends.low + margin, ends.high - margin)
+    width = np.minimum(spread * (1 / (inside - ends.low) + 1 / (ends.high - inside)), 1.5)
+    is_whole = (ends.low == support.low) & (ends.high == support.high)
+    return np.where(is_whole, typical.mean(), _to_line(inside, ends)), np.where(is_whole, typical.std() or 1.0, width)
+
+
 def _transformed(builder: Builder, variable: Variable, values: Node, deviate: Node) -> Imputation:
-    """A non-Gaussian true value: a normal mapped into the family's range, with the normal's own density divided out."""
-    measured, unit, support = builder.measurements(variable), deviate.unit, SUPPORT[str(variable.coding.builtin)]
-    assert unit is not None
-    training = variable.measurements(builder.design.sample)
-    to_line = {"real": np.asarray, "positive": np.log, "unit": special.logit}[support]
+    """A non-Gaussian true value: a normal mapped into the value's range, with the normal's own density divided out."""
+    measured, unit, coding = builder.measurements(variable), deviate.home, variable.coding
+    training, support = variable.measurements(builder.design.sample), support_of(coding, 0)
+    ends = (bounds_of(variable, measured, is_unknown(measured)) & censored_range(coding, measured)) & support
     error_sd = np.zeros(unit.size) if measured.measurement_se is None else measured.measurement_se
     with np.errstate(all="ignore"):
-        typical = to_line(training.primary[training.observed])
-        typical = typical[np.isfinite(typical)]
-        own = to_line(measured.primary)
-        own_sd = np.abs(to_line(measured.primary + error_sd) - to_line(measured.primary - error_sd)) / 2
-    is_precise = measured.observed & np.isfinite(own) & (own_sd > 0) & (own_sd < typical.std())
-    scale = np.where(is_precise, own_sd, typical.std())
-    line = data(np.where(is_precise, own, typical.mean()), unit) + data(scale, unit) * deviate
-    imputed, log_slope = {
-        "real": lambda: (line, ZERO),
-        "positive": lambda: (apply("exp", line), line),
-        "unit": lambda: (apply("sigmoid", line), line - 2 * apply("softplus", line)),
-    }[support]()
+        centre, scale = _usual_place(training.primary[training.observed], ends, support)
+        own = _to_line(measured.primary, ends)
+        own_sd = np.abs(_to_line(measured.primary + error_sd, ends) - _to_line(measured.primary - error_sd, ends)) / 2
+    is_precise = measured.observed & np.isfinite(own) & (own_sd > 0) & (own_sd < scale)
+    scale = np.where(is_precise, own_sd, scale)
+    imputed, log_slope = _from_line(data(np.where(is_precise, own, centre), unit) + data(scale, unit) * deviate, ends)
     is_gap, is_noisy = indicator(is_unknown(measured), unit), measured.observed & (error_sd > 0)
     correction = is_gap * (log_slope + log(data(scale, unit)) - normal_density(deviate, ZERO, ONE))
     error = normal_density(values, imputed, data(np.where(is_noisy, np.square(error_sd), 1), unit))

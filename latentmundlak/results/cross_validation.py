@@ -12,23 +12,25 @@ import xarray as xr
 from arviz_stats.utils import ELPDData
 from scipy.special import logsumexp
 
-from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey, column_names
 from latentmundlak.graph.algebra import linear_form, substitute
 from latentmundlak.graph.blocks import over_draws
-from latentmundlak.graph.builder import Builder, Knowledge
-from latentmundlak.graph.density import Density, collapsed, summed_over_choices
-from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, data, leaves, square
+from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.density import Density, summed_over_choices
+from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, data, leaves, log, sqrt, square
 from latentmundlak.graph.families import normal_density
 from latentmundlak.graph.numeric import Evaluator, at_zero
-from latentmundlak.graph.observations import Observation, observation_of
+from latentmundlak.graph.observations import Observation
 from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.graph.sites import with_sites
 from latentmundlak.memory import require_memory
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
+from latentmundlak.results.groupings import grouping_named, nested_in
+from latentmundlak.results.integration import at_modes, opened, separable
 from latentmundlak.results.quadrature import Quadrature
-from latentmundlak.results.summary import scalar_names
+from latentmundlak.results.scalars import scalar_names
 from latentmundlak.results.tree import dataset, labelled
 
 MOST_ROW_NODES = 700
@@ -47,7 +49,9 @@ def held_out_log_likelihood(fit: Fit, by: str | None) -> xr.Dataset:
     design, outcome = fit.design, fit.design.outcome
     measured = outcome.measurements(design.sample)
     if not outcome.coding.is_gaussian and (
-        measured.measurement_se is not None or (outcome.spec.is_latent and not measured.observed.all())
+        measured.measurement_se is not None
+        or (outcome.spec.is_latent and not measured.observed.all())
+        or ((outcome.spec.has_true_value or outcome.spec.is_centred) and measured.is_censored.any())
     ):
         raise ModelError(f"LOO is not available for {outcome.name}: it is imputed, and not Gaussian.")
     if by is None:
@@ -67,12 +71,7 @@ def held_out_log_likelihood(fit: Fit, by: str | None) -> xr.Dataset:
 
 def _held_out_groups(fit: Fit, by: str) -> GroupKey:
     sample = fit.design.sample
-    key = (by,) if by in sample.frame.columns else tuple(str(by).split(":"))
-    for name in key:
-        if name not in sample.frame.columns:
-            raise ModelError(f"by={by!r} is not a column of the data.{near_miss(name, sample.frame.columns)}")
-        if sample.frame[name].hasnans:
-            raise ModelError(f"by={by!r} is missing in rows {sample.row_labels(sample.frame[name].isna().to_numpy())}.")
+    key = grouping_named(sample, "by", by)
     grouping = sample.grouping(key)
     for _, linear in fit.design.outcome.linear_predictors():
         rows = fit.design.outcome.measurements(sample).rows
@@ -87,35 +86,14 @@ def _held_out_groups(fit: Fit, by: str) -> GroupKey:
 
 
 def _setting(fit: Fit, inside: list[GroupKey]) -> tuple[Builder, list[Observation], FittedValues]:
-    """The observations with the rows' and these groupings' unknowns open, and all others at their fitted draws."""
-    sample = fit.design.sample
-
-    def is_fitted(group: GroupKey | None) -> bool:
-        return group is not None and not any(
-            np.array_equal(sample.grouping(group).codes, sample.grouping(g).codes) for g in inside
-        )
-
-    builder = Builder(fit.table, knowledge=Knowledge(is_fitted))
-    observations = [observation_of(builder, variable) for variable in fit.design.variables.values()]
-    fitted = FittedValues(fit, sample, 0)
+    builder, observations = opened(fit, inside)
+    fitted = FittedValues(fit, fit.design.sample, 0)
     fitted.prepare([node for observation in observations for node in (observation.density, observation.correction)])
     return builder, observations, fitted
 
 
 def _separable(observations: list[Observation], fitted: FittedValues) -> Density:
-    """Collapsed only so far that the elements of a unit stay independent given the coarser ones."""
-    density = collapsed(observations)
-    sampled = density.sampled()
-    tied = {
-        part.unit
-        for part in density.squares
-        for normal in leaves([part.residual, part.weight], "effect")
-        if not part.unit.is_within(normal.unit)
-    }
-    if tied and sampled:
-        normals = leaves([observation.density for observation in observations], "effect")
-        density = collapsed(observations, barred=[normal for normal in normals if normal.unit in tied])
-    return with_sites(density, fitted.fit.vector, fitted)
+    return with_sites(separable(observations), fitted.fit.vector, fitted)
 
 
 def _integrated(quadrature: Quadrature, fitted: FittedValues, unit: Unit) -> np.ndarray:
@@ -186,19 +164,20 @@ def _row_density(density: Density, outcome: Observation) -> Node:
     sampled = set(density.sampled())
     form = linear_form(mean, lambda node: node.op == "effect" and node not in sampled)
     # The row's own pull on the posterior of its mean is taken back out.
-    kept = 1 - add_all(square(loading) for normal, loading in form.items() if normal is not ONE) / variance
-    return piece.mask * normal_density((outcome.value[0] - form.get(ONE, ZERO)) / kept, ZERO, variance / kept)
+    leverage = add_all(square(loading) for normal, loading in form.items() if normal is not ONE) / variance
+    kept, residual = 1 - piece.mask * leverage, outcome.value[0] - form.get(ONE, ZERO)
+    return piece.mask * normal_density(residual / sqrt(kept), ZERO, variance) + 0.5 * log(kept)
 
 
 def _by_group(fit: Fit, key: GroupKey) -> np.ndarray:
-    sample, chain = fit.design.sample, [key]
-    for group in sorted(fit.design.groups(), key=lambda group: sample.grouping(group).size):
-        if sample.grouping(group).parent_codes(sample.grouping(chain[-1])) is not None:
-            chain.append(group)
-    builder, observations, fitted = _setting(fit, chain)
-    top, rows = builder.units.group(key), builder.units.rows
-    joint, rest = (Quadrature(_separable(kept, fitted), top, rows) for kept in (observations, observations[1:]))
-    return _integrated(joint, fitted, top) - _integrated(rest, fitted, top)
+    builder, observations, fitted = _setting(fit, nested_in(fit.design, key))
+    top, rows, point = builder.units.group(key), builder.units.rows, fit.vector.mean(axis=1, keepdims=True)
+
+    def integrated(kept: list[Observation]) -> np.ndarray:
+        density = at_modes(_separable(kept, fitted), point, lambda *asked: fitted(*asked).mean(axis=1, keepdims=True))
+        return _integrated(Quadrature(density, top, rows), fitted, top)
+
+    return integrated(observations) - integrated(observations[1:])
 
 
 @dataclass(kw_only=True, repr=False)

@@ -7,6 +7,8 @@ import numpy as np
 import xarray as xr
 
 from latentmundlak.design.assemble import new_sample
+from latentmundlak.design.limits import Range, bounds_of, support_of
+from latentmundlak.design.recording_checks import check_recorded_values
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import trials_of
 from latentmundlak.errors import ModelError, near_miss
@@ -17,6 +19,7 @@ from latentmundlak.graph.families import Distribution, Parameters
 from latentmundlak.graph.numeric import Evaluator, random_function
 from latentmundlak.graph.observations import observation_of
 from latentmundlak.graph.pymc_model import OBS_DIM
+from latentmundlak.graph.truncated_draws import BoundedDraws
 from latentmundlak.memory import require_memory
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
@@ -114,9 +117,9 @@ class Prediction:
         return variables
 
     def _context(self, builder: Builder) -> list[Node]:
-        """The response's columns, as far as drawing it needs them: trials, totals and constraints."""
+        """The response's columns, as far as drawing it needs them: trials and totals."""
         variable, rows = self.variable, builder.units.rows
-        training = variable.measurements(self.fit.design.sample).values
+        training = variable.measurements(self.fit.design.sample).response
         columns = np.repeat(training.reshape(len(training), -1)[:1], self.sample.size, axis=0)
         if variable.coding.shape == "trials":
             measured = variable.measurements(self.sample, is_read=False)
@@ -127,13 +130,23 @@ class Prediction:
                 )
             columns[:, 0], columns[:, 1] = 0, measured.on_unit(trials)
         elif variable.coding.shape in ("multinomial", "multivariate"):
-            columns = variable.measurements(self.sample).values
+            columns = variable.measurements(self.sample).response
         return [data(column, rows) for column in columns.T]
+
+    def _bounds(self, trials: Node) -> Range:
+        variable, measured = self.variable, self.variable.measurements(self.sample, is_read=False)
+        bounds = bounds_of(variable, measured, measured.is_modelled)
+        allowed = bounds & support_of(variable.coding, trials.payload)
+        if (is_empty := allowed.low >= allowed.high).any():
+            raise ModelError(f"The bounds of {variable.name} leave no value in rows {measured.labels(is_empty)}.")
+        return bounds
 
     def _drawn(
         self, distribution: Distribution, arguments: tuple[Node, ...], known: dict[Node, np.ndarray], rows: np.ndarray
     ) -> np.ndarray:
-        draw, size, result = random_function(distribution, len(arguments), self.seed), self.fit.size, None
+        bounds = self._bounds(arguments[-1])[rows] if self.variable.coding.recording.predicts_inside else None
+        draw = (BoundedDraws if bounds else random_function)(distribution, len(arguments), self.seed)
+        size, result = self.fit.size, None
         scalars = [node for node in arguments if node.unit is None]
         by_draw = dict(zip(scalars, Evaluator(self.fit.vector, self.fitted)(scalars), strict=True))
         step = max(1, _CHUNK_VALUES // size)
@@ -147,6 +160,7 @@ class Prediction:
                 else node.payload[rows[chunk], None]
                 for node in arguments
             ]
+            inputs += [bounds.low[chunk, None], bounds.high[chunk, None]] if bounds else []
             drawn = draw(*(np.broadcast_to(values, shape).ravel() for values in inputs))
             drawn = np.moveaxis(drawn.reshape(*shape, *drawn.shape[1:]), 1, -1)
             result = np.empty((len(rows), *drawn.shape[1:]), drawn.dtype) if result is None else result
@@ -173,6 +187,8 @@ class Prediction:
         variable: Variable = self.variable
         if variable.spec.unit is not None:
             raise ModelError(f"{variable.name} has one value per group, so it has no likelihood by row.")
+        if self.sample.is_new and variable.coding.recording.roles:
+            check_recorded_values(variable, self.sample)
         builder = self._builder(reads_response=True)
         density = observation_of(builder, variable).density
         # The response that is being scored must not inform the latent values of new groups.

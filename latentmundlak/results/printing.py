@@ -3,7 +3,10 @@
 import textwrap
 
 from latentmundlak import adapter
+from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT
 from latentmundlak.design.records import Design, Linear, Variable
+from latentmundlak.design.sample import Sample
+from latentmundlak.errors import listing
 from latentmundlak.priors.slots import Slot
 
 _HEADINGS = {
@@ -24,8 +27,12 @@ def further_sections(design: Design, slots: dict[str, Slot]) -> str:
             f"target = {name} (non-linear parameter)",
             *_priors([s for s in slots.values() if s.variable is outcome and s.parameter == name]),
         ]
+    modelled = [f"Modelled: the probability that {outcome.name} is {listing([outcome.coding.success])}"]
+    if notes := modelled * (outcome.coding.shape == "binary") + _recording(outcome, design.sample):
+        lines += ["", *notes]
     for variable in list(design.variables.values())[1:]:
-        lines += ["", *_header(variable), *_priors([slot for slot in slots.values() if slot.variable is variable])]
+        lines += ["", *_header(variable), *(f"    {line}" for line in _recording(variable, design.sample))]
+        lines += _priors([slot for slot in slots.values() if slot.variable is variable])
     if blocks := [slot for slot in slots.values() if slot.block]:
         lines += ["", "Correlations", *(f"    {slot.name} ~ {slot.prior}" for slot in blocks)]
     return textwrap.indent("\n".join(lines), "    ")
@@ -54,6 +61,20 @@ def _header(variable: Variable) -> list[str]:
         error = spec.additions.measurement_se
         source = "imputed in its gaps" if error is None else f"measured with sd {error}"
         lines.append(f"    True value: {variable.true_name}, one per {':'.join(spec.unit or ['row'])}, {source}")
+    return lines
+
+
+def _recording(variable: Variable, sample: Sample) -> list[str]:
+    recording, measured = variable.coding.recording, variable.measurements(sample)
+    statuses, lines = measured.column("status")[measured.observed], []
+    if recording.is_censored:
+        sides = {LEFT: "on the left", RIGHT: "on the right", INTERVAL: "in an interval"}
+        counts = [f"{count:,} {side}" for code, side in sides.items() if (count := (statuses == code).sum())]
+        lines.append(f"Censored: {', '.join(counts).replace(' ', ' rows ', 1) or 'no row'}")
+    if recording.is_truncated:
+        lines.append(f"Truncated: predictions {'respect' if recording.predicts_inside else 'ignore'} the bounds")
+    if recording.is_weighted:
+        lines.append(f"Weighted: the fit counts {measured.weights[measured.observed].sum():,.0f} rows")
     return lines
 
 

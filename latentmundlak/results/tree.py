@@ -133,7 +133,7 @@ def observed_values(
     """A response as PyMC would hold it, in the rows where it was observed."""
     if variable.coding.shape in ("multinomial", "multivariate"):
         return xr.Variable((OBS_DIM, table.level_dim(variable)), values[is_observed].astype(int))
-    if values.ndim == 2 and variable.coding.shape == "scalar" and variable.coding.wrapper is None:
+    if values.ndim == 2 and variable.coding.shape == "scalar":
         return xr.Variable((OBS_DIM, f"{variable.name}_extra_dim_0"), values[is_observed])
     own = (values if values.ndim == 1 else values[:, 0])[is_observed]
     return xr.Variable(OBS_DIM, own.astype(int) if variable.coding.is_integer else own)
@@ -142,7 +142,7 @@ def observed_values(
 def _observed_data(plan: Plan) -> xr.Dataset:
     outcome = plan.table.design.outcome
     measured = outcome.measurements(plan.table.design.sample)
-    variable = observed_values(plan.table, outcome, measured.values, measured.observed)
+    variable = observed_values(plan.table, outcome, measured.response, measured.observed)
     return dataset(
         plan.table, {plan.table.naming.of(outcome.name): variable}, {OBS_DIM: np.flatnonzero(measured.observed)}
     )

@@ -6,8 +6,11 @@ from formulae import terms as formulae_terms
 from formulae.matrices import ResponseMatrix
 
 from latentmundlak import adapter
+from latentmundlak.design.recording import bare
 from latentmundlak.design.records import GroupTerm, Linear
 from latentmundlak.design.sample import Rows
+from latentmundlak.formula.evaluation import Call
+from latentmundlak.formula.terms import single_term
 from latentmundlak.graph.parameters import ParameterTable
 
 
@@ -24,7 +27,10 @@ def views_of(table: ParameterTable, model: Any) -> tuple[dict[str, Any], Any]:
             views[name] = adapter.scalar_view(name, table.slots[name].prior, model)
         views[name].alias = aliases.get(name)
     rows = table.design.sample.rows(None if measured.observed.all() else measured.observed.nonzero()[0])
-    term = outcome.spec.response.term
+    term, recording = outcome.spec.response.term, outcome.coding.recording
+    if recording.is_wrapped:  # Bambi's calls refuse some of what they take here
+        term = single_term(Call("I", [bare(outcome.spec, rows.sample.env).response.expression], {}))
+        term.name = outcome.name
     if (
         outcome.coding.is_discrete_choice
         and outcome.coding.shape != "binary"
@@ -34,6 +40,11 @@ def views_of(table: ParameterTable, model: Any) -> tuple[dict[str, Any], Any]:
     matrix = ResponseMatrix(formulae_terms.Response(term))
     matrix.evaluate(rows, rows.sample.env)
     response = adapter.response_view(matrix, model)
+    response.term.is_censored, response.term.is_weighted = recording.is_censored, recording.is_weighted
+    response.term.is_constrained = recording.predicts_inside
+    response.term.is_truncated = recording.is_truncated and not recording.predicts_inside
+    if recording.is_wrapped and outcome.coding.shape == "scalar":
+        term.data = matrix.design_matrix = measured.values[measured.observed]
     if outcome.name in aliases:
         response.term.alias = aliases[outcome.name]
     return views, response
