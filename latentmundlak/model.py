@@ -19,9 +19,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from latentmundlak import adapter, deprecated, fitting, predicting, prior_draws, storage
+from latentmundlak import adapter, deprecated, fitting, predicting, prior_draws, storage, updating
 from latentmundlak.aliases import check_distinct, check_noncentered, with_aliases
-from latentmundlak.arguments import as_names, require, require_choice, require_count, require_flags, require_keywords
+from latentmundlak.arguments import (
+    as_dict,
+    as_names,
+    require,
+    require_choice,
+    require_count,
+    require_flags,
+    require_keywords,
+)
 from latentmundlak.backend import Backend, check_potentials
 from latentmundlak.design.assemble import Options
 from latentmundlak.design.frame import as_pandas
@@ -38,7 +46,9 @@ from latentmundlak.priors.resolve import Priors, resolve_priors
 from latentmundlak.provenance import Provenance, in_model_order
 from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
 from latentmundlak.results import cross_validation, effects, printing, specification, summary, views
+from latentmundlak.results.description import description_table
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.hypotheses import hypotheses_table
 from latentmundlak.results.prediction import Prediction
 from latentmundlak.results.robust import robust_by
 from latentmundlak.results.table import Table
@@ -75,22 +85,35 @@ class Model(adapter.BambiModel):
         center_predictors: bool = True,
         extra_namespace: dict[str, Any] | None = None,
     ) -> None:
-        require_flags(dropna=dropna, center_predictors=center_predictors)
-        is_valid = isinstance(auto_scale, str | numbers.Integral | np.bool_) and auto_scale in ("data", True, False)
-        require(is_valid, "auto_scale", "True, False or 'data'", auto_scale)
-        check_potentials(potentials)
         options = Options(family, link, as_names("categorical", categorical), dropna, center_predictors)
         frame, naming = as_pandas(data).copy(deep=False), Naming(noncentered=noncentered)
         recipe = Recipe(formulas_of(formula), frame, options, [copy.deepcopy(priors)], naming, auto_scale, potentials)
-        namespace = caller_namespace(extra_namespace, self)
-        description = describe(recipe.formulas, shadowed_specials(namespace))
-        self._prepare(replace(recipe, namespace=named_objects(description, namespace, frame)), description)
+        self._construct(*_described(recipe, caller_namespace(extra_namespace, self)))
         if isinstance(formula, bambi.Formula):
             self._formula = formula
-        check_noncentered(self.design, noncentered)
+
+    def _construct(self, recipe: Recipe, description: Description) -> None:
+        self._prepare(recipe, description)
+        check_noncentered(self.design, recipe.naming.noncentered)
         deprecated.check_response(self.design.outcome)
-        if dropped := len(frame) - self.design.sample.size:
-            _log.info("Automatically removing %s/%s rows from the dataset.", dropped, len(frame))
+        if dropped := len(recipe.data) - self.design.sample.size:
+            _log.info("Automatically removing %s/%s rows from the dataset.", dropped, len(recipe.data))
+
+    def update(self, formula: Any = None, data: Any = None, **changes: Any) -> Model:
+        """A new model, with these of the constructor's arguments changed and the rest kept.
+
+        Text replaces the outcome's formula, and a dot stands for its old side: `". ~ . + age"`.
+        """
+        extra = as_dict("extra_namespace", changes.pop("extra_namespace", None))
+        namespace = {**caller_namespace(None), **self.recipe.namespace, **extra}
+        recipe, description = _described(updating.updated_recipe(self.recipe, formula, data, changes), namespace)
+        if "priors" not in changes and any(recipe.priors):
+            with warnings.catch_warnings(action="ignore"):  # the new model gives them
+                design = recipe.design(description)
+            recipe = replace(recipe, priors=updating.still_placed(recipe.priors, self.table.slots, design))
+        model = type(self).__new__(type(self))
+        model._construct(recipe, description)
+        return model
 
     @classmethod
     def from_recipe(cls, recipe: Recipe) -> Model:
@@ -329,6 +352,25 @@ class Model(adapter.BambiModel):
         """
         return effects.effects_table(self.read(idata), means, prob)
 
+    def hypothesis(
+        self, idata: xr.DataTree, hypothesis: Any, prob: float = 0.95, *, robust: str | None = None, **options: Any
+    ) -> pd.DataFrame:
+        """The estimate, interval and probability of each statement, such as `"contextual - x > 0"`.
+
+        `hypothesis` is a text, a list of texts, or a dict of them by name. The names in it are rows of `summary`,
+        in back-quotes if need be, and rows of `effects`, as in `within[x]`. `means`, `at` and `scale` go to `effects`.
+        """
+        require_keywords("hypothesis()", options, ("prob", "robust", "means", "at", "scale"))
+        fit = self.read(idata)
+        return hypotheses_table(fit, hypothesis, options, prob, robust_by(fit, robust))
+
+    def describe(self, by: str | None = None) -> pd.DataFrame:
+        """A row per variable: its level, its gaps, and how it varies within and between groups. It needs no fit.
+
+        `by` names the grouping. The default is the model's finest.
+        """
+        return description_table(self.design, by)
+
     def draws(self, idata: xr.DataTree, name: str, groups: Any = None) -> xr.DataArray:
         """Draws of a group effect or latent value, also if it was too large to store.
 
@@ -389,6 +431,17 @@ class Model(adapter.BambiModel):
         """WAIC, given the latent values and group effects."""
         prediction = Prediction(self.read(idata), None, 0)
         return cross_validation.waic(prediction.log_likelihood()[prediction.name])
+
+
+def _described(recipe: Recipe, namespace: Mapping[str, Any]) -> tuple[Recipe, Description]:
+    """Checks the arguments, parses the formulas, and keeps those of the caller's objects that they name."""
+    require_flags(dropna=recipe.options.dropna, center_predictors=recipe.options.center_predictors)
+    scaling = recipe.auto_scale
+    is_valid = isinstance(scaling, str | numbers.Integral | np.bool_) and scaling in ("data", True, False)
+    require(is_valid, "auto_scale", "True, False or 'data'", scaling)
+    check_potentials(recipe.potentials)
+    description = describe(recipe.formulas, shadowed_specials(namespace))
+    return replace(recipe, namespace=named_objects(description, namespace, recipe.data)), description
 
 
 def get_prior(

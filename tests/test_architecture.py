@@ -10,7 +10,7 @@ ROOT = Path(lm.__file__).parent
 STAGES = [
     *("errors", "arguments", "memory", "adapter", "datasets", "formula", "design", "priors", "graph", "sampling"),
     *("results", "recipe", "storage", "aliases", "backend", "deprecated", "fitting", "predicting", "prior_draws"),
-    *("provenance", "model", "interpret", "studies", "simulate", "__init__"),
+    *("provenance", "updating", "model", "interpret", "studies", "simulate", "__init__"),
 ]
 
 

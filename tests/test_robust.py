@@ -167,11 +167,12 @@ def test_serial_correlation_is_warned_of():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("groups", [12, 100])
-def test_coverage_under_serial_correlation(groups):
+@pytest.mark.parametrize(("groups", "most"), [(12, 1), (100, 0.985)])
+def test_coverage_under_serial_correlation(groups, most):
+    """With few groups, the intervals of a group-level effect are wider than they need be."""
     covered = []
     for seed in range(300):
         model, idata = fitted(MUNDLAK, panel(groups, 20, 0.8, seed))
         table = model.summary(idata, robust="g", kind="stats").loc[["x", "between(x, gr=g)"]]
         covered.append((table["hdi95_lb"] < [1, 0]) & (table["hdi95_ub"] > [1, 0]))
-    np.testing.assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.04)
+    assert all(0.91 <= coverage <= most for coverage in np.mean(covered, axis=0))

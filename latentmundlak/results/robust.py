@@ -73,13 +73,13 @@ class Robust:
         shares /= shares.sum()
         slopes -= shares[:, None] * slopes.sum(axis=0)  # the prior keeps them from adding up to zero
         scale = self.clusters.total / self.clusters.size
-        information = max(scale * float(curvatures[:, 0].sum() - curvatures[:, 1].sum()), 1e-12)
+        information: float = max(scale * float(curvatures[:, 0].sum() - curvatures[:, 1].sum()), 1e-12)
         leverage = self._leverage(direction, curvatures[:, 0], information, shares)
         # Residuals are smaller than errors. Past a leverage of a half, the model's variance makes up the rest.
         inflation = 1 / (1 - min(leverage, 0.5))
         seen = min(information, 1) * inflation * (1 - leverage)
         slopes *= np.sqrt(scale * inflation / max(information, 1))
-        df = max((1 - leverage) / (shares @ shares), 1) / max(seen, 1e-3) ** 2
+        df = max((1 - leverage) / float(shares @ shares), 1.0) / max(seen, 1e-3) ** 2
         return Spread(slopes[:, 0], slopes[:, 1], 1 - seen, df)
 
     def _leverage(self, direction: np.ndarray, curvatures: np.ndarray, information: float, shares: np.ndarray) -> float:

@@ -15,7 +15,7 @@ from latentmundlak.studies import performance_plot
 from latentmundlak.studies.journal import Record
 from latentmundlak.studies.quantities import FAILED, NOT_CONVERGED, NUMBERS
 
-MEASURES = ("bias", "relative_bias", "rmse", "coverage", "width")
+MEASURES = ("bias", "relative_bias", "rmse", "coverage", "width", "power")
 _ESTIMATES = ["estimator", "replication", "quantity", "truth", *NUMBERS, "seconds", "scale", "status", "note"]
 _TABLE = [
     *("estimator", "quantity", "scale", "truth"),
@@ -54,7 +54,8 @@ class Study:
     def table(self, prob: float = 0.95, converged_only: bool = False) -> pd.DataFrame:
         """Each measure with its Monte Carlo standard error, for the quantities whose truth is known.
 
-        Estimates are posterior means, and intervals are HDIs of probability 0.95 or 0.99. Fits that did not
+        Estimates are posterior means, and intervals are HDIs of probability 0.95 or 0.99. `power` is the share of
+        intervals that exclude zero, which is the rate of false alarms where the truth is zero. Fits that did not
         converge count unless `converged_only`, because leaving them out can flatter an estimator.
         """
         if prob not in (0.95, 0.99):
@@ -85,25 +86,42 @@ class Study:
         return performance_plot.plot(self.table(), self.factors, quantity, x, measures)
 
     def __repr__(self) -> str:
-        columns = [*self.factors, "estimator", "quantity", "truth", "bias", "rmse", "coverage", "width", "replications"]
+        columns = [
+            *self.factors,
+            "estimator",
+            "quantity",
+            "truth",
+            "bias",
+            "rmse",
+            "coverage",
+            "width",
+            "power",
+            "replications",
+        ]
         return str(self.table()[columns].to_string(index=False, float_format="{:.3g}".format))
 
 
 def _measures(fits: pd.DataFrame, interval: str) -> dict[str, float]:
     truth, lower, upper = fits["truth"], fits[f"{interval}_lb"], fits[f"{interval}_ub"]
-    errors, is_covered = fits["mean"] - truth, (lower <= truth) & (truth <= upper)
-    (square, square_mcse), coverage = _mean_and_mcse(errors**2), is_covered.mean()
+    errors = fits["mean"] - truth
+    square, square_mcse = _mean_and_mcse(errors**2)
     found = {
         "bias": _mean_and_mcse(errors),
         "relative_bias": _mean_and_mcse(errors / truth.where(truth != 0)),
         "rmse": (math.sqrt(square), square_mcse / (2 * math.sqrt(square))),  # by the delta method
-        "coverage": (coverage, np.sqrt(coverage * (1 - coverage) / max(len(fits), 1))),
+        "coverage": _share_and_mcse((lower <= truth) & (truth <= upper)),
         "width": _mean_and_mcse(upper - lower),
+        "power": _share_and_mcse((lower > 0) | (upper < 0)),
     }
     named = {
         name + suffix: value for name, pair in found.items() for suffix, value in zip(("", "_mcse"), pair, strict=True)
     }
     return {"truth": truth.mean(), **named}
+
+
+def _share_and_mcse(is_met: pd.Series) -> tuple[float, float]:
+    share = is_met.mean()
+    return share, np.sqrt(share * (1 - share) / max(len(is_met), 1))
 
 
 def _mean_and_mcse(values: pd.Series) -> tuple[float, float]:

@@ -19,6 +19,7 @@ _TITLES = {
     "rmse": "RMSE",
     "coverage": "Coverage of the 95% HDI",
     "width": "Width of the 95% HDI",
+    "power": "Power",
 }
 _IDEALS = {"bias": 0.0, "relative_bias": 0.0, "coverage": 0.95}
 _COLORS, _MARKERS = (VERMILION, BLUE, GREEN, PURPLE, ORANGE, SKY, INK), "osD^vP<X>*"
@@ -76,9 +77,9 @@ def _panel(
         axes.axhline(_IDEALS[measure], color=INK, linestyle="--", linewidth=0.9, zorder=1)
     else:
         axes.set_ylim(bottom=0)
-    if measure == "coverage":
+    if measure in ("coverage", "power"):
         axes.set_ylim(-0.04, 1.04)
-    if measure in ("coverage", "relative_bias"):
+    if measure in ("coverage", "power", "relative_bias"):
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_xticks(range(len(levels)), [literal(level) for level in levels])
     axes.set_xlim(-0.4, len(levels) - 0.6)

@@ -78,8 +78,8 @@ def _outermost(design: Design) -> GroupKey | None:
 def _crossed_with(fit: Fit, key: GroupKey) -> list[str]:
     """The fitted values that the groups' likelihoods take as given."""
     grouping = fit.design.sample.grouping
-    outputs = (output for output in fit.outputs.values() if output.group and not output.is_offset)
-    return [output.name for output in outputs if grouping(output.group).parent_codes(grouping(key)) is None]
+    groups = {name: output.group for name, output in fit.outputs.items() if not output.is_offset}
+    return [name for name, group in groups.items() if group and grouping(group).parent_codes(grouping(key)) is None]
 
 
 def _coefficients(fit: Fit) -> dict[str, np.ndarray]:
@@ -89,7 +89,7 @@ def _coefficients(fit: Fit) -> dict[str, np.ndarray]:
     if not isinstance(linear, Linear):
         return {}
     exposures = {name for special in outcome.spec.response.specials() for name in column_names(special.x)}
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for term in sorted(linear.slopes, key=lambda term: (exposures.isdisjoint(term.names()), term.width > 1)):
         parameter = fit.table.by_slot[linear.prefix + term.name]
         for place in list(np.ndindex(parameter.shape))[: _MOST_COEFFICIENTS - len(found)]:
