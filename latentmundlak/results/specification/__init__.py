@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from latentmundlak.errors import SpecificationWarning, warn
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.specification.finding import Finding
+from latentmundlak.results.specification.initial_conditions import initial_conditions
 from latentmundlak.results.specification.narrow_intervals import narrow_intervals
 
-CHECKS: list[Callable[[Fit], Iterable[Finding]]] = [narrow_intervals]
+CHECKS: list[Callable[[Fit], Iterable[Finding]]] = [narrow_intervals, initial_conditions]
 
 
 def findings(fit: Fit) -> list[Finding]:

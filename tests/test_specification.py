@@ -1,0 +1,56 @@
+"""The warning of a biased lag and its remedies, and the table of checks."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import latentmundlak as lm
+
+LAG, LATENT_LAG = "lag(y, gr=g, time=t)", "lag(within(y, gr=g, latent=True), gr=g, time=t)"
+
+
+def series(groups, waves, is_binary=False):
+    """An autoregression of 0.5 that began long before the data, in shuffled rows."""
+    rng = np.random.default_rng(0)
+    level, states = rng.normal(0, 0.8, groups), [np.zeros(groups)]
+    for _ in range(30 + waves):
+        state = rng.normal(level + 0.5 * states[-1] - 0.25)
+        states.append(1.0 * (state > 0) if is_binary else state)
+    data = pd.DataFrame({"g": np.repeat(np.arange(groups), waves), "t": np.tile(np.arange(waves), groups)})
+    data["y"] = np.transpose(states[-waves:]).ravel()
+    return data.assign(first=data.groupby("g")["y"].transform("first")).sample(frac=1, random_state=0)
+
+
+def lag_fit(terms, data, **options):
+    """The lag's error in sds, and what the fit said of it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        idata = lm.Model(f"y ~ {terms} + (1|g)", data, dropna=True, **options).fit(random_seed=1, progressbar=False)
+    draws = idata.posterior[next(name for name in idata.posterior if name.startswith("lag("))]
+    said = " ".join(str(w.message) for w in caught if w.category is lm.SpecificationWarning)
+    return float((draws.mean() - 0.5) / draws.std()), said
+
+
+@pytest.mark.parametrize(
+    ("term", "sign", "word"), [(LAG, 1, "upwards"), ("lag(within(y, gr=g), gr=g, time=t)", -1, "downwards")]
+)
+def test_a_biased_lag_is_warned_of(term, sign, word):
+    error, said = lag_fit(term, series(300, 5))
+    assert sign * error > 4
+    assert word in said and LATENT_LAG in said and "first observed y" in said
+
+
+@pytest.mark.parametrize(("terms", "waves"), [(LATENT_LAG, 5), (f"{LAG} + first", 5), (LAG, 40)])
+def test_the_remedies_mend_it(terms, waves):
+    error, said = lag_fit(terms, series(300, waves))
+    assert abs(error) < 3 and not said
+
+
+def test_a_binary_outcome_is_offered_only_its_first_value():
+    data, options = series(600, 5, is_binary=True), {"family": "bernoulli", "link": "probit"}
+    error, said = lag_fit(LAG, data, **options)
+    assert error > 4 and "first observed y" in said and "latent" not in said
+    error, said = lag_fit(f"{LAG} + first", data, **options)
+    assert abs(error) < 3 and not said
