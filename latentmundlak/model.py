@@ -345,12 +345,23 @@ class Model(adapter.BambiModel):
         fit = self.read(idata)
         return Table(summary.summary(fit, robust_by(fit, robust), **kwargs))
 
-    def effects(self, idata: xr.DataTree, means: Mapping[str, str] | None = None, prob: float = 0.95) -> pd.DataFrame:
-        """Within, contextual and between effects, and the reliability of the observed means.
+    def effects(
+        self,
+        idata: xr.DataTree,
+        means: Mapping[str, str] | None = None,
+        prob: float = 0.95,
+        *,
+        at: Mapping[str, Any] | None = None,
+        scale: str = "link",
+        robust: str | None = None,
+    ) -> pd.DataFrame:
+        """Within, contextual and between effects, averaged over the fitted rows, and the reliability of observed means.
 
-        `means` says which `me()` or `mi()` term is whose group mean: `{"X": "me(Xbar, Xse, gr=id)"}`.
+        `at` holds columns or terms at a value. `scale` is "link", "response", "ratio" or "standardized". `robust` names
+        the clusters for robust intervals. `means` says which term is whose group mean: `{"X": "me(Xbar, Xse, gr=id)"}`.
         """
-        return effects.effects_table(self.read(idata), means, prob)
+        fit = self.read(idata)
+        return effects.effects_table(fit, means, prob, at, scale, robust_by(fit, robust))
 
     def hypothesis(
         self, idata: xr.DataTree, hypothesis: Any, prob: float = 0.95, *, robust: str | None = None, **options: Any

@@ -81,6 +81,10 @@ class Builder:
     def measurements(self, variable: Variable) -> Measurements:
         return variable.measurements(self.sample, variable.name not in self.knowledge.unread)
 
+    def layout(self, variable: Variable) -> Measurements:
+        """The rows on which the variable's formulas are evaluated, whatever its own values are."""
+        return variable.measurements(self.sample, is_read=False)
+
     def unless_fitted(self, what: Given, unit: Unit, unknown: Callable[[], Node]) -> Node:
         """The fitted value where there is one, and `unknown()` elsewhere."""
         if not self.knowledge.is_fitted(what.group):

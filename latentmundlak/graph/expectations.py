@@ -56,6 +56,6 @@ def expectations(builder: Builder, variable: Variable) -> dict[str | None, Node]
     mean = mean_per_trial(builder, variable)
     if mean is None or coding.shape != "trials":
         return {} if mean is None else {None: mean}
-    measured = variable.measurements(builder.sample, is_read=False)
+    measured = builder.layout(variable)
     trials = np.nan_to_num(trials_of(variable.spec, measured.rows))
     return {None: builder.units.column(measured.on_unit(trials), builder.units.of(variable)) * mean}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,8 +28,15 @@ if TYPE_CHECKING:
 _SEPARATE_COLUMNS = 4
 
 
-def linear(builder: Builder, variable: Variable, formula: Linear, level: int = 0, at: GroupKey | None = None) -> Node:
-    """The predictor of one level of the response.
+def linear(
+    builder: Builder,
+    variable: Variable,
+    formula: Linear,
+    level: int = 0,
+    at: GroupKey | None = None,
+    only: Callable[[Term], bool] = lambda term: True,
+) -> Node:
+    """The predictor of one level of the response, or the part of it that comes from `only` some terms.
 
     With `at`, whatever varies inside those groups is replaced by its latent mean if it has one, and
     otherwise by its grand mean.
@@ -36,7 +44,7 @@ def linear(builder: Builder, variable: Variable, formula: Linear, level: int = 0
     table, site = builder.table, _Site(builder, variable, at)
     centres = dict(table.centring(formula))
     blocks, positions, parts = [], [], []
-    for term in formula.terms:
+    for term in filter(only, formula.terms):
         if term.kind == "hsgp":
             if variable.spec.mean_groups or variable.spec.unit:
                 raise error_at(term.expressions[0], f"The sub-model of {variable.name} cannot hold {term.name}.")
@@ -64,7 +72,7 @@ def linear(builder: Builder, variable: Variable, formula: Linear, level: int = 0
             matrix, unit = builder.units.coarsest(matrix, unit)
         parts.insert(0, dot(matrix, position[is_used], unit))
     if builder.knowledge.has_group_effects or (variable.spec.is_latent and not variable.spec.is_outcome):
-        for effect in formula.effects:
+        for effect in (effect for effect in formula.effects if only(effect.term)):
             if at is None or (
                 effect.term.kind == "intercept" and site.unit.is_within(builder.units.group(effect.group))
             ):
@@ -75,7 +83,7 @@ def linear(builder: Builder, variable: Variable, formula: Linear, level: int = 0
 
 def arithmetic(builder: Builder, variable: Variable, lazy: Lazy, parameters: frozenset[str] = frozenset()) -> Node:
     """A non-linear formula, or a call around a latent term."""
-    measured, unit = variable.measurements(builder.sample, is_read=False), builder.units.of(variable)
+    measured, unit = builder.layout(variable), builder.units.of(variable)
 
     def unknown(part: Lazy) -> Node:
         if isinstance(part, Special):
@@ -104,7 +112,7 @@ class _Site:
 
     def __init__(self, builder: Builder, variable: Variable, at: GroupKey | None) -> None:
         self.builder, self.variable, self.at = builder, variable, at
-        self.measured = variable.measurements(builder.sample, is_read=False)
+        self.measured = builder.layout(variable)
         self.unit = builder.units.of(variable) if at is None else builder.units.group(at)
 
     def columns(self, term: Term) -> np.ndarray:

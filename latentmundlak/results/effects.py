@@ -1,4 +1,4 @@
-"""Within, contextual and between effects, read off the coefficients."""
+"""Within, contextual and between effects: the changes that interventions make, averaged and put on a scale."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -7,21 +7,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from arviz_stats.base import array_stats
 from scipy import stats
 
-from latentmundlak.arguments import as_dict, require_probability
-from latentmundlak.design import plug_ins
-from latentmundlak.design.columns import Term
-from latentmundlak.design.records import Linear, Variable
-from latentmundlak.errors import ModelError, listing
-from latentmundlak.formula.calls import GroupKey
-from latentmundlak.results import reliability
-from latentmundlak.results.exposures import Exposure, exposures_of
+from latentmundlak.arguments import require_choice, require_probability
+from latentmundlak.errors import ModelError
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.identified import identified
+from latentmundlak.results.intervening.averages import Averages
+from latentmundlak.results.intervening.changes import Change, Changes
+from latentmundlak.results.intervening.exposures import PER_UNIT
+from latentmundlak.results.intervening.scales import SCALES, Scaler
+from latentmundlak.results.reliability import reliabilities
+from latentmundlak.results.robust import Robust
+from latentmundlak.results.scalars import UNBOUNDED, estimate
 from latentmundlak.results.table import Table
-
-PER_UNIT = "per unit"
 
 
 @dataclass(frozen=True)
@@ -35,16 +34,63 @@ class Effect:
     draws: np.ndarray  # one chain after another
     scale: str = PER_UNIT
     note: str = ""
+    is_ratio: bool = False
 
 
-def effect_draws(fit: Fit, means: Mapping[str, str] | None = None) -> list[Effect]:
-    found: list[Effect] = []
-    for variable, parameter, linear, exposure in exposures_of(fit.design, as_dict("means", means)):
-        response = variable.name if parameter == variable.parent else variable.prefix + parameter
-        found += _effects_of(fit, response, linear, exposure)
-    reliabilities = {(e.variable, e.group): e for e in found if e.effect == "reliability"}
-    found = [e for e in found if e.effect != "reliability" or reliabilities[e.variable, e.group] is e]
-    return found + list(_indirect(fit, found))
+def effect_draws(
+    fit: Fit, means: Mapping[str, str] | None = None, at: Any = None, scale: str = "link", plain: tuple[str, ...] = ()
+) -> list[Effect]:
+    """The rows that can be told. `plain` names columns whose slopes are wanted although they have no group mean."""
+    return _found(fit, means, at, scale, plain)[0]
+
+
+def _found(fit: Fit, means: Any, at: Any, scale: str, plain: tuple[str, ...] = ()) -> tuple[list[Effect], list[str]]:
+    """The effects, and a sentence for each that is left out."""
+    require_choice("scale", scale, SCALES)
+    averages = Averages(fit)
+    scaler = Scaler(averages, scale)
+    changes = [scaler.checked(change) for change in Changes(averages, means, at, scale == "response", plain)]
+    rows = [(change, level) for change in changes for level in change.slopes]
+    values = averages.of_each([(change.slopes[level], change.target.variable) for change, level in rows])
+    draws = dict(zip(((id(change), level) for change, level in rows), values, strict=True))
+    effects, left_out = [], []
+    for own in _by_exposure(changes):
+        lost = list(
+            dict.fromkeys(
+                f"no {change.effect} effect: {change.note}" for change in own if not change.slopes and change.note
+            )
+        )
+        left_out += [f"{own[0].exposure.name} on {own[0].target.name} has {sentence}" for sentence in lost]
+        told = [_effect(scaler, change, level, draws[id(change), level]) for change in own for level in change.slopes]
+        effects += [replace(first, note="; ".join(filter(None, [first.note, *lost]))) for first in told[:1]] + told[1:]
+        effects += [e for e in _reliabilities(fit, own) if not any(_is_same_mean(e, other) for other in effects)]
+    return effects, left_out
+
+
+def _by_exposure(changes: list[Change]) -> Iterator[list[Change]]:
+    """Runs of changes with one target, exposure and path."""
+    for _, run in itertools.groupby(changes, lambda c: (c.target, c.exposure, c.effect.startswith("indirect"))):
+        yield list(run)
+
+
+def _effect(scaler: Scaler, change: Change, level: str | None, draws: np.ndarray) -> Effect:
+    response = change.target.name if level is None else f"{change.target.name}[{level}]"
+    draws, scale = scaler.applied(change, draws)
+    labels = (change.effect, response, change.contrast.label, ":".join(change.group))
+    return Effect(*labels, draws, scale, change.note, scaler.scale == "ratio")
+
+
+def _reliabilities(fit: Fit, changes: list[Change]) -> Iterator[Effect]:
+    direct = [change for change in changes if change.mean is not None and not change.effect.startswith("indirect")]
+    for mean in dict.fromkeys(change.mean for change in direct if change.mean):
+        labels = dict.fromkeys(change.contrast.label for change in direct if change.mean is mean)
+        for label, found in zip(labels, reliabilities(fit, mean), strict=False):
+            response, group = direct[0].target.name, ":".join(mean.group)
+            yield Effect("reliability", response, label, group, found.draws, "of the observed means", found.note)
+
+
+def _is_same_mean(first: Effect, second: Effect) -> bool:
+    return (first.effect, first.variable, first.group) == (second.effect, second.variable, second.group)
 
 
 def of_outcome(fit: Fit, effects: list[Effect]) -> list[Effect]:
@@ -52,165 +98,62 @@ def of_outcome(fit: Fit, effects: list[Effect]) -> list[Effect]:
     return [effect for effect in effects if effect.response == name or effect.response.startswith(f"{name}[")]
 
 
-def _scale_of(fit: Fit, term: Term) -> str:
-    special = term.special
-    if special is None or special.kind != "latent":
-        return PER_UNIT
-    variable = fit.design.variables[special.variable]
-    link = variable.coding.family.link[variable.parent].name
-    if special.scale == "sd":
-        return "per between-group sd"
-    if special.scale == "response" or (link == "identity" and variable.coding.predicts_mean):
-        return "per unit of the proportion" if variable.coding.shape == "trials" else PER_UNIT
-    return "per unit of the location" if link == "identity" else f"per {link}"
+def adjusted(effects: list[Effect], robust: Robust | None) -> list[Effect]:
+    """With the robust spread about the same centre, which for a ratio is that of its logarithm."""
+    if robust is None or not effects:
+        return effects
+    widened = robust.widened(np.array([np.log(e.draws) if e.is_ratio else e.draws for e in effects]))
+    return [replace(e, draws=np.exp(draws) if e.is_ratio else draws) for e, draws in zip(effects, widened, strict=True)]
 
 
-def _coefficients(fit: Fit, linear: Linear, term: Term) -> np.ndarray:
-    """Column by level of the response by draw."""
-    return fit.vector[fit.table.by_slot[linear.prefix + term.name].positions].reshape(term.width, -1, fit.size)
-
-
-def _effects_of(fit: Fit, response: str, linear: Linear, exposure: Exposure) -> Iterator[Effect]:
-    name, terms = exposure.name, [*exposure.raw, *exposure.within.values(), *exposure.means.values()]
-    others = [term.name for term in exposure.moderated if not exposure.is_curved or term not in exposure.curves]
-    note = f"where the moderators in {listing(others, 3)} are zero" if others else ""
-    slot = fit.table.slots[linear.prefix + terms[0].name]
-    assert slot.variable is not None
-    levels: list[Any] = list(slot.variable.coefficient_levels(slot.parameter) or ()) or [None]
-
-    def names(width: int) -> list[str]:
-        columns = next(term.levels for term in reversed(terms) if term.width == width)
-        return [_labelled(name, column) for column in columns] if columns and width > 1 else [name]
-
-    for effect, group, draws, scale in _totals(fit, linear, exposure):
-        for (i, column), (j, level) in itertools.product(enumerate(names(len(draws))), enumerate(levels)):
-            yield Effect(effect, _labelled(response, level), column, ":".join(group), draws[i, j], scale, note)
-    for group, term in exposure.means.items():
-        for column, draws in zip(names(term.width), _reliabilities(fit, term, group), strict=False):
-            yield Effect("reliability", response, column, ":".join(group), draws, "of the observed means")
-
-
-def _totals(fit: Fit, linear: Linear, exposure: Exposure) -> Iterator[tuple[str, GroupKey, Any, str]]:
-    """A raw term is x, a within term x - m and a mean term m; the effects are the total coefficients of x and m."""
-    slopes = [np.tensordot(units, _coefficients(fit, linear, term), 1) for term, units in exposure.raw.items()]
-    slopes += [_coefficients(fit, linear, term) for term in exposure.within.values()]
-    added = [term for term in exposure.means.values() if _scale_of(fit, term) == PER_UNIT]
-    if len({*map(len, slopes), *(term.width for term in added)}) > 1:
-        names = listing(term.name for term in (*exposure.raw, *exposure.within.values(), *added))
-        raise ModelError(f"{names} code {exposure.name!r} differently. Keep the intercept.")
-    within = sum(slopes)
-    if slopes:
-        finest = max([*exposure.means, *exposure.within], key=lambda g: fit.design.sample.grouping(g).size if g else 0)
-        yield "within", finest, within, PER_UNIT
-    contextual = {group: -_coefficients(fit, linear, term) for group, term in exposure.within.items()}
-    for group, term in exposure.means.items():
-        contextual[group] = contextual.get(group, 0) + _coefficients(fit, linear, term)
-    for group, term in exposure.means.items():
-        scale, inner = _scale_of(fit, term), [other for other in contextual if _is_within(fit, other, group)]
-        if (slopes or exposure.is_curved) and (scale == PER_UNIT or group not in exposure.within):
-            yield "contextual", group, contextual[group], scale
-        if exposure.is_curved:  # there is no one within slope to add
-            continue
-        if all(exposure.means[other] in added for other in inner if other in exposure.means):
-            yield "between", group, within + sum(contextual[other] for other in inner), scale
-        elif not slopes or group in exposure.within:
-            yield "between", group, _coefficients(fit, linear, term), scale
-
-
-def _labelled(name: str, level: Any) -> str:
-    return name if level is None else f"{name}[{level}]"
-
-
-def _is_within(fit: Fit, inner: GroupKey, outer: GroupKey) -> bool:
-    sample = fit.design.sample
-    return inner == outer or bool(
-        inner and outer and sample.grouping(inner).parent_codes(sample.grouping(outer)) is not None
-    )
-
-
-def _reliabilities(fit: Fit, term: Term, group: GroupKey) -> list[np.ndarray]:
-    special, sample = term.special, fit.design.sample
-    if special is None:
-        return []
-    if special.kind == "between":  # no model of the exposure, so no uncertainty
-        return [
-            np.full(fit.size, plug_ins.reliability(x, None, sample.grouping(group)))
-            for x in sample.dummies(special.x).T
-        ]
-    variable: Variable | None = fit.design.variables.get(special.variable)
-    if variable is None:
-        return []
-    draws = (
-        reliability.of_latent_mean(fit, variable, group)
-        if special.kind == "latent"
-        else reliability.of_measurement(fit, variable)
-    )
-    return [] if draws is None else [draws]
-
-
-def _indirect(fit: Fit, found: list[Effect]) -> Iterator[Effect]:
-    """The product of the paths into and out of a Gaussian mediator, at each level."""
-    mediators = {
-        name
-        for name, v in fit.design.variables.items()
-        if v.coding.is_gaussian and v.coding.family.link["mu"].name == "identity"
-    }
-    products: dict[tuple[str, str, str], dict[tuple[str, str], Effect]] = {}
-    for first, second in itertools.product(found, repeat=2):
-        is_path = first.response == second.variable and first.response in mediators and second.scale == PER_UNIT
-        is_level = first.effect == second.effect and (
-            first.effect == "within" or (first.effect == "between" and first.group == second.group)
-        )
-        if is_path and is_level:
-            effect = replace(
-                first, effect=f"indirect_{first.effect}", response=second.response, draws=first.draws * second.draws,
-                note=f"through {first.response}",
-            )  # fmt: skip
-            products.setdefault((first.variable, first.response, second.response), {})[first.effect, first.group] = (
-                effect
-            )
-    for levels in products.values():
-        yield from levels.values()
-        within = next((effect for (level, _), effect in levels.items() if level == "within"), None)
-        between = levels.get(("between", within.group)) if within else None
-        if within and between and between.scale == within.scale:
-            yield replace(between, effect="indirect_contextual", draws=between.draws - within.draws)
-
-
-def mundlak_test(effects: list[Effect]) -> dict[str, float] | None:
-    """A Wald test, from the posterior's mean and covariance, that these contextual effects are all zero."""
-    draws = np.array([effect.draws for effect in effects if np.ptp(effect.draws) > 0])
+def mundlak_test(fit: Fit, effects: list[Effect], robust: Robust | None = None) -> dict[str, float] | None:
+    """A Wald test that the outcome's contextual effects, on the link scale, are all zero."""
+    draws = np.array([e.draws for e in of_outcome(fit, effects) if e.effect == "contextual" and np.ptp(e.draws) > 0])
+    draws = identified(fit, draws) if len(draws) else draws
     if not len(draws):
         return None
+    if robust is not None:
+        return robust.wald(draws)
     scores = draws.mean(axis=1) / draws.std(axis=1, ddof=1)
-    statistic = float(scores @ np.linalg.pinv(np.atleast_2d(np.corrcoef(draws))) @ scores)
+    statistic = float(scores @ np.linalg.solve(np.atleast_2d(np.corrcoef(draws)), scores))
     return {"statistic": statistic, "df": len(draws), "p_value": float(stats.chi2.sf(statistic, len(draws)))}
 
 
-def effects_table(fit: Fit, means: Mapping[str, str] | None, prob: float) -> pd.DataFrame:
+def joint_test(fit: Fit, means: Any = None, at: Any = None, robust: Robust | None = None) -> dict[str, float] | None:
+    return mundlak_test(fit, effect_draws(fit, means, at), robust)
+
+
+def effects_table(
+    fit: Fit,
+    means: Mapping[str, str] | None = None,
+    prob: float = 0.95,
+    at: Any = None,
+    scale: str = "link",
+    robust: Robust | None = None,
+) -> pd.DataFrame:
     require_probability("prob", prob)
-    effects = effect_draws(fit, means)
+    effects, left_out = _found(fit, means, at, scale)
+    if left_out and all(effect.effect == "reliability" for effect in effects):
+        raise ModelError(f"No effect can be given. {'. '.join(left_out[:3])}.")
     if not effects:
         raise ModelError(
             "The model has no latent(), between() or within() term to read effects from. If another term is "
             'a group mean, say whose, as in means={"X": "me(Xbar, Xse, gr=id)"}.'
         )
-    rows = [_row(effect, prob) for effect in effects]
-    test = mundlak_test([effect for effect in of_outcome(fit, effects) if effect.effect == "contextual"])
+    rows = [_row(effect, prob) for effect in adjusted(effects, robust)]
+    test = mundlak_test(fit, effects, robust) if scale == "link" else joint_test(fit, means, at, robust)
     if test is not None and test["df"] > 1:
         labels = {"effect": "mundlak_test", "response": fit.design.outcome.name, "variable": "", "group": ""}
         rows.append({**labels, "scale": "", "note": "all contextual effects are zero", **test})
     table = Table(rows).set_index("effect")
-    table.attrs["mundlak_test"] = test
+    table.attrs |= {"mundlak_test": test, "left_out": left_out}
     is_uninformative = {"response": table["response"].nunique() == 1, "note": not table["note"].astype(bool).any()}
     return table.drop(columns=[name for name, drop in is_uninformative.items() if drop])
 
 
 def _row(effect: Effect, prob: float) -> dict[str, Any]:
-    draws, stem = effect.draws, f"hdi{100 * prob:g}"
-    lower, upper = array_stats.hdi(draws, prob)
     return {
         **{name: getattr(effect, name) for name in ("effect", "response", "variable", "group")},
-        **{"mean": draws.mean(), "sd": draws.std(ddof=1), f"{stem}_lb": lower, f"{stem}_ub": upper},
-        **{"prob_positive": (draws > 0).mean(), "scale": effect.scale, "note": effect.note},
+        **estimate(effect.draws, prob, (0, 1) if effect.effect == "reliability" else UNBOUNDED),
+        **{"prob_positive": (effect.draws > effect.is_ratio).mean(), "scale": effect.scale, "note": effect.note},
     }

@@ -1,17 +1,46 @@
-"""How much of the variation in observed group means is real."""
+"""How much of the variation in observed group means is real. docs/effects.md derives it."""
+
+from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
+from latentmundlak.design.groups import Grouping
 from latentmundlak.design.records import Variable
-from latentmundlak.formula.calls import GroupKey
+from latentmundlak.formula.calls import GroupKey, Special
 from latentmundlak.graph.algebra import NotLinear, linear_form
 from latentmundlak.graph.blocks import select
-from latentmundlak.graph.expression import ONE, ZERO, Node, add_all, square
+from latentmundlak.graph.expression import ONE, ZERO, Node, add_all, leaves, square
 from latentmundlak.graph.numeric import Evaluator, at_zero
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.intervening import moves
+from latentmundlak.results.intervening.means import Mean
+from latentmundlak.results.intervening.slopes import autoregression_of
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(21)
 _MOST_ELEMENTS = 2000  # enough to average over
+_FARTHEST = 60  # steps, beyond which two rows of a series count as independent
+
+
+@dataclass(frozen=True)
+class Reliability:
+    draws: np.ndarray
+    note: str = ""
+
+
+def reliabilities(fit: Fit, mean: Mean) -> list[Reliability]:
+    """One for each of the mean's columns, or none if the model does not tell."""
+    term = next(iter(mean.terms), None)
+    if not isinstance(term, Special) or not mean.group:
+        return []
+    if term.kind == "between":  # no model of the exposure, so no uncertainty
+        columns = fit.design.sample.dummies(term.x).T
+        return [Reliability(np.full(fit.size, _of_observed_mean(fit, x, mean.group))) for x in columns]
+    variable = fit.design.variables.get(term.variable)
+    if variable is None:
+        return []
+    found = _of_latent_mean(fit, variable, mean.group) if term.kind == "latent" else _of_measurement(fit, variable)
+    return [] if found is None else [found]
 
 
 def _averages(fit: Fit, nodes: list[Node]) -> list[np.ndarray]:
@@ -27,42 +56,169 @@ def _averages(fit: Fit, nodes: list[Node]) -> list[np.ndarray]:
     return found
 
 
-def _share(signal: np.ndarray, noise: np.ndarray, precisions: np.ndarray) -> np.ndarray:
-    """The mean over groups of signal / (signal + noise / precision)."""
-    if len(np.unique(precisions)) > _MOST_ELEMENTS:
-        precisions = np.quantile(precisions, np.linspace(0, 1, _MOST_ELEMENTS), method="nearest")
-    distinct, counts = np.unique(precisions, return_counts=True)
-    return np.asarray(np.average(signal / (signal + noise / distinct[:, None]), axis=0, weights=counts))
+def _share(signal: np.ndarray, sources: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """The mean over groups of signal / (signal + noise). A source of noise is a weight by group times its draws."""
+    weights, variances = (np.array(part) for part in zip(*sources, strict=True))
+    order = np.argsort(variances.mean(axis=1) @ weights)
+    chosen = order[((np.arange(_MOST_ELEMENTS) + 0.5) * len(order) / _MOST_ELEMENTS).astype(int)]
+    distinct, counts = np.unique(
+        weights[:, chosen if len(order) > _MOST_ELEMENTS else order], axis=1, return_counts=True
+    )
+    return np.asarray(np.average(signal / (signal + distinct.T @ variances), axis=0, weights=counts))
 
 
-def of_latent_mean(fit: Fit, variable: Variable, group: GroupKey) -> np.ndarray | None:
-    """Draws of the reliability of the variable's observed means, given the sub-model's predictors."""
-    builder, coding = fit.plans(True).builder, variable.coding
-    measured, unit = builder.measurements(variable), builder.units.group(group)
+def _overlaps(groups: np.ndarray, others: np.ndarray, weights: np.ndarray, is_nested: bool) -> np.ndarray:
+    """For each group, the variance of its mean of other groups' standard effects, less what all groups share."""
+    shares = sparse.csr_array((weights, (groups, others)))
+    own = np.asarray((shares * shares).sum(axis=1))
+    if is_nested:
+        return own
+    common = np.asarray(shares.mean(axis=0))
+    return np.asarray((own - 2 * (shares @ common) + common @ common) * len(own) / (len(own) - 1))
+
+
+class _Observations:
+    """The measurements behind each observed mean."""
+
+    def __init__(self, fit: Fit, variable: Variable, group: GroupKey) -> None:
+        self.builder, self.variable = fit.plans(True).builder, variable
+        self.measured, self.unit = self.builder.measurements(variable), self.builder.units.group(group)
+        self.grouping, self.seen = self.builder.sample.grouping(group), self.measured.observed
+        counts = self.measured.trials[self.seen] if variable.coding.shape == "trials" else np.ones(self.seen.sum())
+        is_met = np.bincount(self.codes_of(self.grouping), counts, self.grouping.size) > 0
+        self.groups = np.maximum(np.cumsum(is_met) - 1, 0)[self.codes_of(self.grouping)]
+        self.sizes = np.bincount(self.groups, counts)
+        self.weights = counts / self.sizes[self.groups]
+
+    def codes_of(self, grouping: Grouping) -> np.ndarray:
+        codes = grouping.codes if self.variable.spec.unit is None else self.measured.rows.pick(grouping.codes)
+        return codes[self.seen]
+
+    def other_levels(self) -> list[tuple[np.ndarray, Node]]:
+        """The effects of finer and crossed groups, which a mean of few of them does not average out."""
+        builder, found = self.builder, []
+        for effect in getattr(self.variable.predictors[self.variable.parent], "effects", ()):
+            unit, term = builder.units.group(effect.group), effect.term
+            if self.unit.is_within(unit) or term.factors:
+                continue
+            others = self.codes_of(builder.sample.grouping(effect.group))
+            for index, column in enumerate(self.measured.on_unit(term.observed(self.measured.rows))[self.seen].T):
+                overlaps = _overlaps(self.groups, others, self.weights * column, unit.is_within(self.unit))
+                found.append((overlaps, square(builder.hyperparameter(effect, "sigma", (index, 0)))))
+        return found
+
+    def of_series(self, inertia: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each distance in time, how often two rows of a group lie so far apart, and their covariance."""
+        lag, sample = self.variable.spec.own_lag, self.builder.sample
+        assert lag is not None and lag.group is not None
+        series, steps = self.codes_of(sample.grouping(lag.group)), sample.previous(lag, lag.x.x)[1][self.seen]
+        order = np.lexsort([sample.column(str(lag.time)).rank().to_numpy()[self.seen], series])
+        times, groups = np.cumsum(np.minimum(steps[order], _FARTHEST)).astype(int), self.groups[order]
+        pairs = np.zeros((_FARTHEST + 1, len(self.sizes)))
+        for places in range(1, min(int(np.bincount(series).max()), _FARTHEST)):
+            distances = np.where(groups[places:] == groups[:-places], times[places:] - times[:-places], _FARTHEST)
+            np.add.at(pairs, (np.minimum(distances, _FARTHEST), groups[places:]), 2)
+        pairs[0] = self.sizes
+        inertia = np.clip(inertia, -0.999, 0.999)
+        return [
+            (own / self.sizes**2, inertia**far / (1 - inertia**2)) for far, own in enumerate(pairs[:-1]) if own.any()
+        ]
+
+
+def _of_latent_mean(fit: Fit, variable: Variable, group: GroupKey) -> Reliability | None:
+    """Given whatever predicts the true mean, since that is the part which the observed mean must tell."""
+    seen, coding = _Observations(fit, variable, group), variable.coding
+    builder, unit = seen.builder, seen.unit
+    true_mean = builder.latent_mean(variable, group, "link")
     try:
-        form = linear_form(builder.group_part(variable, group), lambda node: node.op == "effect" and node.unit is unit)
+        form = linear_form(true_mean, lambda node: node.op == "effect" and node.unit is unit)
     except NotLinear:
         return None
-    counts = measured.observed * (measured.values[:, 1] if coding.shape == "trials" else 1.0)
-    sizes = np.bincount(measured.rows.pick(builder.sample.grouping(group).codes), counts)
-    between = add_all(square(loading) for normal, loading in form.items() if normal is not ONE)
-    if coding.is_gaussian and coding.family.link["mu"].name == "identity":
-        signal, noise = _averages(fit, [between, square(builder.residual_sd(variable))])
-        return _share(signal, noise, sizes[sizes > 0])
-    if coding.builtin not in ("bernoulli", "binomial", "poisson"):
+    fixed = form.pop(ONE, ZERO)
+    others = seen.other_levels()
+    signal, centre, *variances = _averages(fit, [add_all(map(square, form.values())), fixed, *(v for _, v in others)])
+    if coding.is_gaussian and moves.link_of(variable).name == "identity":
+        residual, inertia = _averages(
+            fit, [square(builder.residual_sd(variable)), autoregression_of(builder, variable)]
+        )
+        rows = seen.of_series(inertia) if variable.spec.own_lag else [(1 / seen.sizes, np.ones(fit.size))]
+        noise = [(weights, residual * covariance) for weights, covariance in rows]
+        if (errors := seen.measured.measurement_se) is not None:
+            noise.append((np.bincount(seen.groups, np.square(errors[seen.seen] * seen.weights)), np.ones(fit.size)))
+    elif coding.builtin in ("bernoulli", "binomial", "poisson"):
+        signal, variances, residual = _on_response_scale(variable, centre, signal, variances)
+        noise = [(1 / seen.sizes, residual)]
+    else:
         return None
-    centre, variance = _averages(fit, [form.get(ONE, ZERO), between])
-    means = coding.family.link[variable.parent].linkinv(centre + np.sqrt(variance) * _NODES[:, None])
-    mean, mean_square = (np.average(values, axis=0, weights=_WEIGHTS) for values in (means, means**2))
-    return _share(mean_square - mean**2, mean if coding.is_count else mean - mean_square, sizes[sizes > 0])
+    noise += [(weights, variance) for (weights, _), variance in zip(others, variances, strict=True)]
+    return Reliability(_share(signal, noise), _note(fixed))
 
 
-def of_measurement(fit: Fit, variable: Variable) -> np.ndarray | None:
+def _note(fixed: Node) -> str:
+    """What the part of a true value that is taken as known depends on."""
+    outer = list(dict.fromkeys(node.home.name for node in leaves([fixed], "effect")))
+    columns = [node.payload[0] for node in leaves([fixed], "dot")]
+    columns += [node.payload for node in leaves([fixed], "data") if node.unit is not None]
+    given = ["covariates"] * any(np.ptp(column, axis=0).any() for column in columns) + outer
+    return f"conditional on {' and '.join(given)}" if given else ""
+
+
+def _on_response_scale(
+    variable: Variable, centre: np.ndarray, between: np.ndarray, others: list[np.ndarray]
+) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
+    """The variances of the true proportion or rate, of the other levels' parts of it, and of one measurement."""
+    rest, inner = sum(others, np.zeros_like(between)), _NODES[:, None, None] if others else np.zeros((1, 1, 1))
+    means = moves.link_of(variable).linkinv(centre + np.sqrt(between) * _NODES[:, None] + np.sqrt(rest) * inner)
+
+    def expected(values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.average(values, axis=0, weights=_WEIGHTS if len(values) > 1 else None))
+
+    mean, of_groups, of_all = expected(expected(means)), expected(expected(means) ** 2), expected(expected(means**2))
+    shares = [(of_all - of_groups) * other / np.maximum(rest, 1e-300) for other in others]
+    return of_groups - mean**2, shares, mean if variable.coding.is_count else mean - of_all
+
+
+def _of_measurement(fit: Fit, variable: Variable) -> Reliability | None:
     """The same for a measurement with a known sd."""
     builder = fit.plans(True).builder
     measured = builder.measurements(variable)
     if measured.measurement_se is None or variable.spec.unit is None or not variable.coding.is_gaussian:
         return None
     (signal,) = _averages(fit, [square(builder.residual_sd(variable))])
-    with np.errstate(divide="ignore"):
-        return _share(signal, np.ones(1), measured.measurement_se[measured.observed] ** -2.0)
+    noise = [(np.square(measured.measurement_se[measured.observed]), np.ones(fit.size))]
+    return Reliability(_share(signal, noise), _note(builder.predictor(variable, variable.parent, 0)))
+
+
+def _of_observed_mean(fit: Fit, x: np.ndarray, group: GroupKey) -> float:
+    """By the method of moments, with a variance for each finer or crossed grouping of the model."""
+    sample = fit.design.sample
+    keys = [
+        *fit.design.groups(),
+        *(s.group for s in moves.written_specials(fit.design) if s.kind == "between" and s.group),
+    ]
+    own, groupings = sample.grouping(group), [sample.grouping(group)]
+    for other in map(sample.grouping, dict.fromkeys(keys)):
+        if own.parent_codes(other) is None and other.size < sample.size and not any(map(other.is_same, groupings)):
+            groupings.append(other)
+    # Each grouping's variance of means is a known mixture of all the groupings' variances and the rows'.
+    observed = [grouping.means(x).var(ddof=1) for grouping in groupings]
+    mixture = [
+        [*(_mean_overlap(grouping, other) for other in groupings), np.mean(1 / grouping.counts)]
+        for grouping in groupings
+    ]
+    inside = np.square(x - own.means(x)[own.codes]).mean()
+    kept = [
+        1 - np.average(_row_overlaps(own, other, True), weights=own.counts) if other is not own else 0
+        for other in groupings
+    ]
+    variances = np.linalg.lstsq([*mixture, [*kept, 1 - own.size / sample.size]], [*observed, inside])[0]
+    noise = np.maximum(variances[1:], 0) @ mixture[0][1:]
+    return float(max(0, 1 - noise / observed[0])) if observed[0] > 0 else 0.0
+
+
+def _row_overlaps(grouping: Grouping, other: Grouping, is_nested: bool) -> np.ndarray:
+    return _overlaps(grouping.codes, other.codes, 1 / grouping.counts[grouping.codes], is_nested)
+
+
+def _mean_overlap(grouping: Grouping, other: Grouping) -> float:
+    return 1.0 if grouping is other else float(_row_overlaps(grouping, other, False).mean())

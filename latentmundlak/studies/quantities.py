@@ -11,9 +11,10 @@ from arviz_stats.base import array_stats
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Design
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.results.effects import PER_UNIT, Effect, effect_draws, of_outcome
-from latentmundlak.results.exposures import spelling
+from latentmundlak.results.effects import effect_draws, of_outcome
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.intervening.exposures import PER_UNIT
+from latentmundlak.results.intervening.means import spelling
 from latentmundlak.results.summary import convergence_problems, diagnostics
 from latentmundlak.studies.ladder import Estimator
 from latentmundlak.studies.question import identified_within, is_column, mean_predictor
@@ -84,11 +85,12 @@ def _row(quantity: Quantity, chains: int, problems: str, note: str) -> Row:
 
 
 def _effects(estimator: Estimator, fit: Fit, exposures: Collection[str]) -> Iterator[Quantity]:
-    effects = [effect for effect in of_outcome(fit, effect_draws(fit, estimator.means)) if effect.effect in EFFECTS]
+    """A model without a group mean offers the exposure's slope as its estimate of the within effect."""
+    columns = tuple(name for name in exposures if name in fit.design.columns())
+    effects = [e for e in of_outcome(fit, effect_draws(fit, estimator.means, plain=columns)) if e.effect in EFFECTS]
     outcome = fit.design.outcome.name
     for exposure in exposures:
         own = [e for e in effects if e.variable == exposure or e.variable.startswith(f"{exposure}[")]
-        own = own or list(_plain_slopes(fit, exposure))
         has_levels = len({effect.group for effect in own if effect.effect != "within"}) > 1
         for effect in own:
             qualifiers = [
@@ -97,19 +99,8 @@ def _effects(estimator: Estimator, fit: Fit, exposures: Collection[str]) -> Iter
                 effect.response if effect.response != outcome else "",
             ]
             name = f"{effect.effect} ({', '.join(filter(None, qualifiers))})" if any(qualifiers) else effect.effect
-            yield Quantity(name, "effect", effect.draws, effect.scale, note=effect.note)
-
-
-def _plain_slopes(fit: Fit, exposure: str) -> Iterator[Effect]:
-    """A model without a group mean offers the exposure's slope as its estimate of the within effect."""
-    outcome, linear = fit.design.outcome, mean_predictor(fit.design)
-    levels = outcome.coefficient_levels(outcome.parent)
-    responses = [f"{outcome.name}[{level}]" for level in levels] if levels else [outcome.name]
-    for term in (term for term in linear.slopes if term.name in roles(fit.design, [exposure], None)):
-        variables = [f"{exposure}[{level}]" for level in term.levels or ()] if term.width > 1 else [exposure]
-        draws = fit.vector[fit.table.by_slot[term.name].positions].reshape(-1, fit.size)
-        for (variable, response), values in zip(itertools.product(variables, responses), draws, strict=True):
-            yield Effect("within", response, variable, "", values, note=_POOLED)
+            is_pooled = len(own) == sum(other.effect == "within" and not other.group for other in own)
+            yield Quantity(name, "effect", effect.draws, effect.scale, note=_POOLED if is_pooled else effect.note)
 
 
 def _dummies(design: Design, group: GroupKey | None) -> list[Term]:
@@ -122,6 +113,7 @@ def _parameters(
 ) -> Iterator[Quantity]:
     """The outcome's other parameters, by name."""
     skipped = {*roles(fit.design, exposures, estimator.means), *(term.name for term in _dummies(fit.design, group))}
+    reported = fit.table.reported(fit.vector)
     for parameter in fit.table.parameters:
         slot = parameter.slot
         is_known = parameter.prior.name == "Constant"
@@ -129,7 +121,8 @@ def _parameters(
         if slot.variable is fit.design.outcome and slot.name not in skipped and slot.kind != "hsgp" and is_listed:
             kind = slot.kind if slot.kind in ("slope", "intercept") else "other"
             labels = itertools.product(*(fit.table.coordinate(dim) for dim in parameter.dims))
-            for label, draws in zip(labels, fit.vector[parameter.positions].reshape(-1, fit.size), strict=True):
+            values = fit.vector[parameter.positions] if is_known else reported[parameter.name][1]
+            for label, draws in zip(labels, values.reshape(-1, fit.size), strict=True):
                 name = f"{parameter.name}[{', '.join(map(str, label))}]" if label else parameter.name
                 yield _absorbed(name, kind) if is_known else Quantity(name, kind, draws)
 

@@ -1,0 +1,139 @@
+"""Splits an expression's variance over the fitted rows into levels, as a random-effects analysis of variance does."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from latentmundlak.design.groups import summing_matrix
+from latentmundlak.design.records import Variable
+from latentmundlak.formula.calls import GroupKey
+from latentmundlak.graph.expression import ONE, Node, Unit, finer, spread
+from latentmundlak.graph.polynomials import assembled, expanded
+from latentmundlak.results.intervening.averages import Averages, row_weights
+
+
+@dataclass(frozen=True)
+class _Squares:
+    """Of the data's columns, as matrices, and of the whole expression, by draw."""
+
+    among_means: tuple[np.ndarray, np.ndarray]  # the variance of the groups' means, each group counted once
+    inside: tuple[np.ndarray, np.ndarray]  # the sum of squares about those means
+
+
+class _Analysis:
+    def __init__(self, averages: Averages, node: Node, variable: Variable) -> None:
+        self.averages, self.rows = averages, averages.builder.units.rows
+        own = averages.builder.units.of(variable)
+        self.weights = spread(row_weights(averages.builder, variable), own, self.rows)
+        if own is not self.rows:  # each group counts once
+            self.weights = self.weights / np.bincount(self.rows.parents[own])[self.rows.parents[own]]
+        polynomial = expanded(node)
+        plain = {key: weight for key, weight in polynomial.items() if all(part.unit is None for part in key)}
+        self.rest = assembled({key: weight for key, weight in polynomial.items() if key not in plain})
+        plain = {key: weight for key, weight in plain.items() if weight.unit is not None}
+        columns = [spread(weight.payload, weight.unit, self.rows) for weight in plain.values()]
+        self.columns = np.column_stack([np.empty((self.rows.size, 0)), *columns])
+        self.columns -= np.average(self.columns, axis=0, weights=self.weights)
+        slopes = [averages.scalar(assembled({key: ONE})) for key in plain]
+        self.slopes = np.reshape(slopes, (len(plain), averages.fit.size))
+
+    def codes(self, unit: Unit | None) -> np.ndarray:
+        if unit is None:
+            return np.zeros(self.rows.size, dtype=np.intp)
+        return np.arange(unit.size) if unit is self.rows else self.rows.parents[unit]
+
+    def _means(self, unit: Unit | None) -> tuple[np.ndarray, np.ndarray]:
+        """The groups' sizes, and their means of the columns."""
+        codes = self.codes(unit)
+        sizes = np.bincount(codes, self.weights)
+        sums = summing_matrix(codes, len(sizes)) @ (self.columns * self.weights[:, None])
+        return sizes, sums / np.maximum(sizes, 1e-300)[:, None]
+
+    def _inside(self, unit: Unit | None) -> np.ndarray:
+        deviations = self.columns - self._means(unit)[1][self.codes(unit)]
+        return np.asarray(deviations.T @ (deviations * self.weights[:, None]))
+
+    def form(self, matrix: np.ndarray) -> np.ndarray:
+        return np.asarray((self.slopes * (matrix @ self.slopes)).sum(axis=0))
+
+    def squares(self, unit: Unit | None) -> _Squares:
+        sizes, means = self._means(unit)
+        centred = means[sizes > 0] - means[sizes > 0].mean(axis=0)
+        among, inside = centred.T @ centred / max(len(centred) - 1, 1), self._inside(unit)
+        if self.rest.unit is None:
+            return _Squares((among, self.form(among)), (inside, self.form(inside)))
+        cells = finer(self.rest.unit, unit)
+        assert cells is not None
+        among_all, among_cells = self._streamed(cells, unit, sizes)
+        return _Squares((among, among_all), (inside, among_cells + self.form(self._inside(cells))))
+
+    def _streamed(self, cells: Unit, unit: Unit | None, group_sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same for the expression's means in finer cells, a few cells at a time and one group after another."""
+        (sizes, means), draws = self._means(cells), self.averages.fit.size
+        groups = np.zeros(cells.size, dtype=np.intp)
+        groups[self.codes(cells)] = self.codes(unit)
+        order = np.argsort(groups, kind="stable")
+        order = order[sizes[order] > 0]
+        centre, totals, open_group, open_sum = None, np.zeros((4, draws)), -1, np.zeros(draws)
+
+        def close(met: np.ndarray, sums: np.ndarray) -> None:
+            own = sums / group_sizes[met, None]
+            totals[1:] += [own.sum(axis=0), np.square(own).sum(axis=0), group_sizes[met] @ np.square(own)]
+
+        for index, (rest,) in self.averages.in_chunks([self.rest], cells, order):
+            values = rest + means[index] @ self.slopes
+            centre = values.mean(axis=0) if centre is None else centre
+            values -= centre
+            totals[0] += sizes[index] @ np.square(values)
+            met, places = np.unique(np.append(open_group, groups[index]), return_inverse=True)
+            sums = summing_matrix(places, len(met)) @ np.vstack([open_sum, sizes[index, None] * values])
+            close(met[:-1][met[:-1] >= 0], sums[:-1][met[:-1] >= 0])
+            open_group, open_sum = met[-1], sums[-1]
+        close(np.array([open_group]), open_sum[None])
+        count = (group_sizes > 0).sum()
+        return (totals[2] - totals[1] ** 2 / count) / max(count - 1, 1), totals[0] - totals[3]
+
+
+def _at_most(noise: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """The noise, cut down in each direction to what was observed. The means of a trend vary less than by chance."""
+    scales = np.sqrt(np.diag(noise + observed))
+    scales = np.where(scales > 0, scales, 1)
+    total = (noise + observed) / np.outer(scales, scales)
+    shares, directions = linalg.eigh(noise / np.outer(scales, scales), total + 1e-10 * np.eye(len(total)))
+    back = scales[:, None] * (total @ directions)
+    return np.asarray((back * np.clip(np.minimum(shares, 1 - shares), 0, None)) @ back.T)
+
+
+def decomposed(
+    averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]
+) -> dict[GroupKey | None, np.ndarray]:
+    """The variance at each of the levels, which are finest first, and under None that within them all."""
+    analysis, units = _Analysis(averages, node, variable), averages.builder.units
+    unit_of = {level: units.group(level) for level in levels}
+    squares = {unit: analysis.squares(unit) for unit in unit_of.values() or [None]}
+    total, true = analysis.weights.sum(), {}
+    within = next(iter(squares.values())).inside[1] / total
+    for level, unit in unit_of.items():
+        inner = [other for other in squares if other is not None and unit in other.parents]
+        child = inner[-1] if inner else None
+        sizes = np.bincount(analysis.codes(unit), analysis.weights)
+        pieces = analysis.codes(child or units.of(variable))
+        # A group's mean averages its pieces, the rows or the groups one level down, with these summed squared weights.
+        own = np.bincount(pieces, analysis.weights)[pieces] if child or variable.spec.unit else 1.0
+        concentrations = np.bincount(analysis.codes(unit), analysis.weights * own)[sizes > 0] / sizes[sizes > 0] ** 2
+        share = concentrations.mean() / max(total - concentrations @ sizes[sizes > 0], 1e-9)
+        below = squares[child].inside if child else (0, 0)
+        columns, whole = (share * (mine - lower) for mine, lower in zip(squares[unit].inside, below, strict=True))
+        observed = squares[unit].among_means
+        noise = analysis.form(_at_most(columns, observed[0]) - columns) + whole if len(columns) else whole
+        noise = np.clip(noise, 0, observed[1])
+        true[level] = observed[1] - noise
+        if level == levels[0]:
+            within = within + noise * (concentrations @ sizes[sizes > 0]) / total / concentrations.mean()
+    found: dict[GroupKey | None, np.ndarray] = {}
+    for level in reversed(levels):
+        outer = [found[other] for other in found if other and unit_of[other] in unit_of[level].parents]
+        found[level] = np.maximum(true[level] - sum(outer), 0)
+    crossed = [found[level] for level in levels if not unit_of[levels[0]].is_within(unit_of[level])]
+    return {None: np.maximum(within - sum(crossed), 0), **found}

@@ -1,0 +1,215 @@
+"""The exposures of a model, and what it means for a row's value of each to move."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulae.terms.call_resolver import LazyVariable
+
+from latentmundlak.design.columns import Term
+from latentmundlak.errors import ModelError, listing
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, has_latent, parts
+from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.expression import ZERO
+from latentmundlak.graph.interventions import Intervention, MovedSample
+from latentmundlak.results.intervening import followers, moves
+from latentmundlak.results.intervening.moves import Move
+
+PER_UNIT = "per unit"
+_JUMP = 0.05  # the share of its range that a smooth column cannot cover in one step
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One change of an exposure: a small step, or the step from its first level to another."""
+
+    label: str
+    direction: np.ndarray  # what one unit of the change adds to the exposure's columns
+    step: float  # for central differences in that unit
+    move: Move | None = None  # of every row's own value
+    is_discrete: bool = False
+    unit: str = PER_UNIT
+
+
+@dataclass(eq=False)
+class Exposure:
+    """`others` are the columns that may have been computed from it, and `groups` those of its observed means."""
+
+    builder: Builder
+    expression: Lazy
+    others: list[str]
+    groups: list[GroupKey]
+    source: "Exposure | None" = None  # the exposure that it is made from, so that its rows have no move of their own
+
+    @property
+    def name(self) -> str:
+        return str(self.expression)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """Those through which it moves. A lag is moved as it is."""
+        is_term = isinstance(self.expression, Special)
+        return [] if is_term else moves.value_columns(self.builder.sample, [self.expression])
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return moves.columns_of(self.builder.design.sample, self.expression)
+
+    @cached_property
+    def _private(self) -> list[str]:
+        """Its columns that stand nowhere else."""
+        elsewhere = moves.value_columns(
+            self.builder.sample, moves.written_expressions(self.builder.design), self.expression
+        )
+        return [name for name in self.columns if name not in elsewhere]
+
+    @cached_property
+    def _others(self) -> list[str]:
+        return [name for name in self.others if name not in self.columns]
+
+    @cached_property
+    def _levels(self) -> tuple[np.ndarray, Any] | None:
+        """Each row's level, or -1, and the levels, if it is a factor or has two values."""
+        levels, values = self.builder.sample.levels_of(self.expression), self.values
+        if levels is not None:
+            return np.nan_to_num(values @ np.arange(1, len(levels)), nan=-1).astype(int), levels
+        low, high = np.nanmin(values), np.nanmax(values)
+        if values.shape[1] > 1 or ((low < values) & (values < high)).any():
+            return None
+        return np.where(np.isnan(values[:, 0]), -1, values[:, 0] == high), np.array([low, high])
+
+    @cached_property
+    def followers(self) -> dict[str, followers.Follower]:
+        if self._levels is not None or len(self.columns) != 1 or not self._rates:
+            return {}
+        groups = self.groups if isinstance(self.expression, LazyVariable) else []
+        return followers.followers_of(self.builder.design.sample, self.columns[0], self._others, groups)
+
+    @cached_property
+    def unfollowed(self) -> list[str]:
+        """Columns that were made from it in some way that cannot be repeated."""
+        if self._levels is not None or len(self.columns) != 1 or not self._rates:
+            return []
+        others = [name for name in self._others if name not in self.followers]
+        return followers.monotone_in(self.builder.design.sample, self.columns[0], others)
+
+    @cached_property
+    def _rates(self) -> dict[str, np.ndarray]:
+        if self.values.shape[1] > 1:
+            return {}
+        return moves.gradient(
+            self.builder.sample, self.expression, self.columns[:1] if len(self.columns) == 1 else self._private
+        )
+
+    @cached_property
+    def contrasts(self) -> list[Contrast]:
+        if self._levels is not None:
+            return self._discrete(*self._levels)
+        width, now = self.values.shape[1], moves.columns_of(self.builder.sample, self.expression)
+        step = moves.step_for(self.values, now)
+        if width > 1:
+            return [Contrast(f"{self.name}[{index}]", np.eye(width)[index], step) for index in range(width)]
+        is_movable = self.source is None and (self._rates or not self.columns)
+        move = Move(self._nudged(-step), self._nudged(step), 2 * step) if is_movable else None
+        return [Contrast(self.name, np.ones(1), step, move)]
+
+    def _nudged(self, amount: float) -> Intervention:
+        if not self.columns:
+            return moves.shifted(self.builder, self.expression, np.full((1, 1), amount))
+        now = {name: self.builder.sample.column(name).to_numpy(float) for name in (*self._rates, *self.followers)}
+        columns = {name: now[name] + amount * rate for name, rate in self._rates.items()}
+        for name, follower in self.followers.items():
+            columns[name] = now[name] + follower.change(now[self.columns[0]], columns[self.columns[0]])
+        return moves.with_columns(self.builder, columns, is_set=False)
+
+    def _discrete(self, codes: np.ndarray, levels: Any) -> list[Contrast]:
+        sample, width = self.builder.design.sample, len(levels) - 1
+        gap = 1.0 if isinstance(levels, pd.Index) else float(np.ptp(levels))
+        unit = PER_UNIT if gap == 1 else f"from {levels[0]:g} to {levels[1]:g}"
+        fixed = [*self._private, *followers.fixed_by(sample, codes, [*self.columns, *self._others])]
+        is_movable = self.source is None and set(self.columns) <= set(fixed)
+
+        def at_level(level: int) -> Intervention:
+            donor = np.full(sample.size, np.argmax(codes == level))
+            if not self.columns:
+                now = moves.columns_of(self.builder.sample, self.expression)
+                return moves.shifted(self.builder, self.expression, self.values[donor] - now)
+            return moves.with_columns(self.builder, {n: sample.column(n).array.take(donor) for n in fixed}, is_set=True)
+
+        first = at_level(0) if is_movable else None
+        return [
+            Contrast(
+                f"{self.name}[{levels[level]}]" if width > 1 else self.name,
+                gap * np.eye(width)[level - 1],
+                moves.STEP,
+                None if first is None else Move(first, at_level(level), 1.0),
+                True,
+                unit,
+            )
+            for level in range(1, len(levels))
+        ]
+
+    @cached_property
+    def reach(self) -> Intervention:
+        """Touches all that a move of the rows would, also where there is no such move."""
+        move = self.contrasts[0].move
+        touched = Intervention(dict.fromkeys(self.columns), true_values={self.name: ZERO})
+        return touched if move is None else move.high
+
+    def check_smooth(self, term: Term, contrast: Contrast) -> None:
+        """Refuses a term in which the exposure has steps, since a slope would miss them or be infinite."""
+        move = contrast.move
+        curves = [e for e in term.expressions if not isinstance(e, LazyVariable | Special) and not has_latent(e)]
+        if move is None or contrast.is_discrete or term.source is None or not any(map(move.high.touches, curves)):
+            return
+        sample = self.builder.design.sample
+        if self.builder.sample is not sample:  # a held moderator may make the term flat
+            unheld = replace(self, builder=Builder(self.builder.table))
+            return unheld.check_smooth(term, unheld.contrasts[0])
+        is_known = np.ones(sample.size, dtype=bool)
+        for name in moves.value_columns(sample, term.expressions):
+            is_known &= ~sample.gaps(name)
+        rows = None if is_known.all() else np.flatnonzero(is_known)
+        try:
+            low, high = (term.observed(MovedSample(sample, side).rows(rows)) for side in (move.low, move.high))
+        except ModelError:
+            low = high = np.zeros((1, 1))
+        if (low == high).all() or (np.abs(high - low) > _JUMP * np.ptp(high, axis=0) + 1e-9 * np.abs(high)).any():
+            raise ModelError(f"{term.name} has no slope in {self.name}")
+        return None
+
+
+def exposures_of(builder: Builder, expressions: list[Lazy], fixed: list[str]) -> dict[str, Exposure]:
+    """By name, in order. The `fixed` columns follow no exposure."""
+    design = builder.design
+    others = [n for n in moves.value_columns(builder.sample, moves.written_expressions(design)) if n not in fixed]
+    observed = [s for s in moves.written_specials(design) if s.kind in ("between", "within") and not s.is_latent]
+
+    def exposure(lazy: Lazy) -> Exposure:
+        groups = dict.fromkeys(s.group for s in observed if s.variable == str(lazy) and s.group)
+        return Exposure(builder, lazy, others, list(groups))
+
+    found = {str(lazy): exposure(lazy) for lazy in expressions}
+    sources: list[Exposure] = []
+    for own in sorted(found.values(), key=lambda each: len(list(parts(each.expression)))):
+        own.source = next((other for other in sources if set(own.columns) & set(other.reach.columns)), None)
+        if (
+            own.source is None
+            and len(own.columns) == 1
+            and own.contrasts[0].move is None
+            and not own.contrasts[0].is_discrete
+        ):
+            own.source = exposure(LazyVariable(own.columns[0]))  # the mean of a spline or a square is that of a column
+            found[own.source.name] = own.source
+            sources.append(own.source)
+        elif own.source is None:
+            sources.append(own)
+    return found
+
+
+def note_on(exposure: Exposure) -> str:
+    curved = [name for name, follower in exposure.followers.items() if not follower.shape.is_linear]
+    notes = {f"{listing(curved)} moves with it": curved, f"{listing(exposure.unfollowed)} stays": exposure.unfollowed}
+    return "; ".join(note for note, names in notes.items() if names)
