@@ -134,7 +134,7 @@ class Model(adapter.BambiModel):
         )
         self._formula = None
         self.backend: Backend | None = None
-        self._lay_out(recipe)
+        self._lay_out(recipe, recipe.slots(self.design))
 
     def _lay_out(self, recipe: Recipe, slots: Any = None) -> None:
         """Take on new priors or names, unless they are refused."""
@@ -144,7 +144,12 @@ class Model(adapter.BambiModel):
             check_shape(along_first_axis(parameter.prior, parameter), parameter.name, parameter.shape)
         plan = Plan(table, collapse=True)
         check_distinct(plan)
-        self.table, self.recipe, self.built, self._plans = table, recipe, False, {True: plan}
+        self.table, self.recipe, self.built, self._plans = (
+            table,
+            recipe.resolved_as(self.design, slots),
+            False,
+            {True: plan},
+        )
         self._views: Any = None
         self.__dict__.pop("_provenance", None)  # it records the aliases
 

@@ -3,8 +3,8 @@
 import sys
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import bambi
 import pandas as pd
@@ -13,12 +13,15 @@ from formulae.terms.call_resolver import LazyCall, LazyVariable
 from latentmundlak.design.assemble import Options, design_of
 from latentmundlak.design.names import environment
 from latentmundlak.design.records import Design
+from latentmundlak.design.structure import design_from, structure_of
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import SPECIAL_NAMES, parts
 from latentmundlak.formula.containers import Formulas, bf
 from latentmundlak.formula.description import Description, describe
 from latentmundlak.graph.parameters import Naming
-from latentmundlak.priors.resolve import Priors
+from latentmundlak.priors.resolve import Priors, resolve_priors
+from latentmundlak.priors.slots import Slot, resolved_priors, slots_from
+from latentmundlak.spec.model import Resolved
 
 
 @dataclass
@@ -28,15 +31,26 @@ class Recipe:
     options: Options
     priors: list[Priors]  # each layer overrides the earlier ones
     naming: Naming
-    auto_scale: bool = True
+    auto_scale: bool | Literal["data"] = True
     potentials: Any = None
     namespace: dict[str, Any] = field(default_factory=dict)  # the caller's objects that the formulas name
-    is_format_1: bool = False  # it was saved in that format, and is rebuilt by the rules that it was fitted under
+    resolved: Resolved | None = None  # what all this came to; with it, no default is applied again
 
     def design(self, description: Description | None = None) -> Design:
         """`description` saves parsing the formulas again."""
         description = description or describe(self.formulas, shadowed_specials(self.namespace))
-        return design_of(description, self.data, environment([self.namespace]), self.options, self.is_format_1)
+        arguments = description, self.data, environment([self.namespace]), self.options
+        return design_from(self.resolved.structure, *arguments) if self.resolved else design_of(*arguments)
+
+    def slots(self, design: Design) -> dict[str, Slot]:
+        return (
+            slots_from(design, self.resolved.priors)
+            if self.resolved
+            else resolve_priors(design, self.priors, self.auto_scale)
+        )
+
+    def resolved_as(self, design: Design, slots: dict[str, Slot]) -> "Recipe":
+        return replace(self, resolved=Resolved(structure_of(design), resolved_priors(slots)))
 
 
 def formulas_of(formula: Any) -> Formulas:

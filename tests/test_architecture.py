@@ -8,7 +8,19 @@ import latentmundlak as lm
 ROOT = Path(lm.__file__).parent
 # Each may import only from those before it.
 STAGES = [
-    *("errors", "arguments", "memory", "adapter", "datasets", "formula", "design", "priors", "graph", "sampling"),
+    *(
+        "errors",
+        "arguments",
+        "memory",
+        "adapter",
+        "datasets",
+        "spec",
+        "formula",
+        "design",
+        "priors",
+        "graph",
+        "sampling",
+    ),
     *("results", "recipe", "storage", "aliases", "backend", "deprecated", "fitting", "predicting", "prior_draws"),
     *("provenance", "updating", "model", "interpret", "studies", "simulate", "__init__"),
 ]

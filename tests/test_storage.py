@@ -297,7 +297,7 @@ def test_an_altered_formula_runs_nothing(path, tmp_path, term):
         ('"Cauchy"', '"Model"', "no such distribution"),
         ('"Laplace"', '"model_to_graphviz"', "no such distribution"),
         ('"Options"', '"Popen"', "damaged"),
-        ('"format": 2', '"format": 3', "Upgrade"),
+        ('"format": 3', '"format": 4', "Upgrade"),
     ],
 )
 def test_altered_names_are_refused(path, old, new, message):

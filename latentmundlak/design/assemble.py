@@ -4,26 +4,27 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from formulae.environment import Environment
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design import checks
 from latentmundlak.design.correlations import correlation_blocks
+from latentmundlak.design.defaults import add_default_submodels
 from latentmundlak.design.families import coding_of
-from latentmundlak.design.frame import (
-    as_pandas,
-)
+from latentmundlak.design.frame import as_pandas
 from latentmundlak.design.identification import check_special_terms
 from latentmundlak.design.intake import new_frame, training_frame
 from latentmundlak.design.missing import complete_rows
 from latentmundlak.design.names import check_response_names, error_at
+from latentmundlak.design.origins import Terms
 from latentmundlak.design.parameter_names import separate_names
 from latentmundlak.design.plug_ins import plug_in
 from latentmundlak.design.predictors import add_written_predictors
 from latentmundlak.design.records import Design, Variable
+from latentmundlak.design.responses import Coding
 from latentmundlak.design.sample import Sample
-from latentmundlak.design.submodels import add_default_submodels
 from latentmundlak.formula.calls import specials
 from latentmundlak.formula.description import Description
 from latentmundlak.formula.variables import VariableSpec, variables_of
@@ -38,28 +39,48 @@ class Options:
     center_predictors: bool = True
 
 
-def design_of(description: Description, data: Any, env: Environment, options: Options, is_format_1: bool) -> Design:
+def design_of(description: Description, data: Any, env: Environment, options: Options) -> Design:
+    """Checks the data, and makes every decision that the formulas leave open."""
     specs = variables_of(description)
-    sample = _training_sample(specs, as_pandas(data), env, options, is_format_1)
-    variables = {
-        name: Variable(
-            spec, coding_of(spec, sample, options.family, options.link), "" if spec.is_outcome else f"{name}_"
-        )
-        for name, spec in specs.items()
-    }
-    sample.plug_in = partial(plug_in, variables=variables, sample=sample)
-    for variable in variables.values():
-        variable.measurements(sample)  # an indexed variable defines the groups that the others then use
+    sample = _training_sample(specs, as_pandas(data), env, options)
+    codings = {name: coding_of(spec, sample, options.family, options.link) for name, spec in specs.items()}
+    variables = variables_with(specs, codings, sample)
     check_special_terms(variables, sample)
     for variable in variables.values():
         checks.check_variable(variable, variables, sample, description.is_plain)
     for variable in variables.values():
         add_written_predictors(variable, sample, options.center_predictors)
-    add_default_submodels(variables, sample)
-    design = Design(sample, variables, [], description.is_plain)
-    checks.check_design(design)
-    separate_names(design)
+    add_default_submodels(Terms(variables, sample))
+    checks.check_design(Design(sample, variables, [], description.is_plain))
+    design = named_design(sample, variables, description)
     design.blocks = correlation_blocks(variables, description.rescor, sample)
+    return design
+
+
+def sample_of(specs: dict[str, VariableSpec], frame: pd.DataFrame, kept: np.ndarray | None, env: Environment) -> Sample:
+    """The training sample: the rows that `kept` marks, or all."""
+    sample = Sample(frame, env) if kept is None else Sample(frame[kept], env, uncut=frame)
+    factors = (factor for spec in specs.values() for factor in spec.response.factor_expressions())
+    sample.factors.update({str(factor): factor for factor in factors if not isinstance(factor, LazyVariable)})
+    sample.kept = kept
+    return sample
+
+
+def variables_with(specs: dict[str, VariableSpec], codings: dict[str, Coding], sample: Sample) -> dict[str, Variable]:
+    """The variables, as yet without predictors."""
+    variables = {
+        name: Variable(spec, codings[name], "" if spec.is_outcome else f"{name}_") for name, spec in specs.items()
+    }
+    sample.plug_in = partial(plug_in, variables=variables, sample=sample)
+    for variable in variables.values():
+        variable.measurements(sample)  # an indexed variable defines the groups that the others then use
+    return variables
+
+
+def named_design(sample: Sample, variables: dict[str, Variable], description: Description) -> Design:
+    """The design, as yet without correlations."""
+    design = Design(sample, variables, [], description.is_plain)
+    separate_names(design)
     return design
 
 
@@ -69,20 +90,13 @@ def new_sample(design: Design, data: Any) -> Sample:
     return Sample(new_frame(specs, as_pandas(data), training.frame[design.columns()]), training.env, training)
 
 
-def _training_sample(
-    specs: dict[str, VariableSpec], data: pd.DataFrame, env: Environment, options: Options, is_format_1: bool
-) -> Sample:
-    responses = [spec.response for spec in specs.values()]
-    for response in responses:
-        check_response_names(response, data, env)
+def _training_sample(specs: dict[str, VariableSpec], data: pd.DataFrame, env: Environment, options: Options) -> Sample:
+    for spec in specs.values():
+        check_response_names(spec.response, data, env)
     frame = training_frame(list(specs.values()), data, options.categorical)
-    factors = {str(f): f for r in responses for f in r.factor_expressions() if not isinstance(f, LazyVariable)}
-    for factor in factors.values():
+    sample = sample_of(specs, frame, None, env)
+    for factor in sample.factors.values():
         if any(special.is_latent for special in specials(factor)):
             raise error_at(factor, f"The grouping factor {factor} cannot be latent.")
-    sample = Sample(frame, env, is_format_1=is_format_1)
     is_complete = complete_rows(sample, specs, options.dropna)
-    if not is_complete.all():
-        sample = Sample(frame[is_complete], env, uncut=frame, is_format_1=is_format_1)
-    sample.factors.update(factors)
-    return sample
+    return sample if is_complete.all() else sample_of(specs, frame, is_complete, env)

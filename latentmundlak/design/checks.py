@@ -94,12 +94,12 @@ def check_design(design: Design) -> None:
 def _check_group_level(variable: Variable, linear: Linear, sample: Sample) -> None:
     assert variable.spec.unit is not None
     grouping = sample.grouping(variable.spec.unit)
-    coarse = [effect.name for effect in linear.effects if grouping.parent_codes(sample.grouping(effect.group)) is None]
+    coarse = [effect.name for effect in linear.effects if not sample.nests(variable.spec.unit, effect.group)]
     if variable.spec.additions.index is None and variable.spec.response.main is not None:
         coarse += [term.name for term in linear.slopes if grouping.varies(term.observed(sample.all_rows)).any()]
     for special in (special for lazy in linear.expressions() for special in specials(lazy) if special.is_latent):
         key = special.group if special.kind in ("latent", "me") else (special.idx,) if special.idx else None
-        if key is None or grouping.parent_codes(sample.grouping(key)) is None:
+        if key is None or not sample.nests(variable.spec.unit, key):
             coarse.append(str(special))
     if coarse:
         raise ModelError(
@@ -109,10 +109,8 @@ def _check_group_level(variable: Variable, linear: Linear, sample: Sample) -> No
 
 
 def _check_has_intercepts(variable: Variable, linear: Linear, sample: Sample) -> None:
-    intercepts = [sample.grouping(effect.group) for effect in linear.effects if effect.term.kind == "intercept"]
-    for grouping in map(sample.grouping, variable.spec.mean_groups):
-        if not any(map(grouping.is_same, intercepts)):
-            raise ModelError(
-                f"latent({variable.name}, gr={grouping.name}) needs (1|{grouping.name}) "
-                f"in the formula of {variable.name}."
-            )
+    intercepts = [effect.group for effect in linear.effects if effect.term.kind == "intercept"]
+    for group in variable.spec.mean_groups:
+        if not any(sample.are_same(group, other) for other in intercepts):
+            name = ":".join(group)
+            raise ModelError(f"latent({variable.name}, gr={name}) needs (1|{name}) in the formula of {variable.name}.")

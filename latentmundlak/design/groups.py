@@ -79,10 +79,6 @@ class Grouping:
         differences -= columns
         return np.asarray(np.abs(differences, out=differences) > rounding_of(columns))
 
-    def is_same(self, other: Grouping) -> bool:
-        """Whether both form the same groups, whatever their labels."""
-        return self is other or (self.size == other.size and self.parent_codes(other) is not None)
-
     def parent_codes(self, other: Grouping) -> np.ndarray | None:
         """Each level's level of `other`, if this grouping is nested in it."""
         codes = other.codes[self.examples]

@@ -1,5 +1,7 @@
 """Refuses group means and lags that the data cannot identify."""
 
+import itertools
+
 import numpy as np
 
 from latentmundlak.design.groups import Grouping, rounding_of
@@ -43,7 +45,7 @@ def _check_each_level(special: Special, sample: Sample) -> None:
 def _check_one_centring(observed: Special, others: list[Special], sample: Sample) -> None:
     for other in (other for other in others if other.uses_latent_mean and other.variable == observed.variable):
         assert observed.group is not None and other.group is not None
-        if sample.grouping(observed.group).is_same(sample.grouping(other.group)):
+        if sample.are_same(observed.group, other.group):
             group = ":".join(observed.group or ())
             raise observed.place.error(
                 f"{observed} beside {other} mixes observed and latent centring, which estimates neither effect. "
@@ -119,7 +121,7 @@ def check_unit_of_exposure(variable: Variable, design: Design) -> None:
     rows = np.flatnonzero(measured.observed)
     for key in (key for key in design.groups() if key not in variable.spec.mean_groups):
         grouping = sample.grouping(key)
-        is_inner = any(grouping.parent_codes(sample.grouping(g)) is not None for g in variable.spec.mean_groups)
+        is_inner = any(sample.nests(key, g) for g in variable.spec.mean_groups)
         if is_inner and grouping.counts.max() > 1 and not grouping.varies(measured.primary[rows], rows).any():
             raise ModelError(
                 f"{variable.name} has one value per {grouping.name}, so its rows are not separate measurements of its "
@@ -129,11 +131,9 @@ def check_unit_of_exposure(variable: Variable, design: Design) -> None:
 
 def check_levels_differ(design: Design) -> None:
     for variable in design.variables.values():
-        groupings = [design.sample.grouping(group) for group in variable.spec.mean_groups]
-        for index, first in enumerate(groupings):
-            for second in groupings[:index]:
-                if first.is_same(second):
-                    raise ModelError(
-                        f"The latent means of {variable.name} by {first.name} and by {second.name} are not identified "
-                        "together: both form the same groups. Keep one."
-                    )
+        for first, second in itertools.combinations(variable.spec.mean_groups, 2):
+            if design.sample.are_same(first, second):
+                raise ModelError(
+                    f"The latent means of {variable.name} by {':'.join(first)} and by {':'.join(second)} are not "
+                    "identified together: both form the same groups. Keep one."
+                )

@@ -28,11 +28,18 @@ from latentmundlak.formula.evaluation import BOXES
 from latentmundlak.formula.variables import VariableSpec
 
 
+def cleaned_columns(specs: list[VariableSpec], data: pd.DataFrame, categorical: tuple[str, ...]) -> pd.DataFrame:
+    return cleaned(data, _used(specs, data), categorical, _used_as_labels(specs))
+
+
+def _used(specs: list[VariableSpec], data: pd.DataFrame) -> list[str]:
+    return list(dict.fromkeys(name for spec in specs for name in spec.response.names() if name in data.columns))
+
+
 def training_frame(specs: list[VariableSpec], data: pd.DataFrame, categorical: tuple[str, ...]) -> pd.DataFrame:
-    used = list(dict.fromkeys(name for spec in specs for name in spec.response.names() if name in data.columns))
-    values, labels = _used_as_values(specs), _used_as_labels(specs)
-    frame = cleaned(data, used, categorical, labels)
-    for name in used:
+    """The cleaned columns, unless one is ambiguous."""
+    values, labels, frame = _used_as_values(specs), _used_as_labels(specs), cleaned_columns(specs, data, categorical)
+    for name in _used(specs, data):
         column = frame[name]
         if name in labels:
             check_exact_labels(column, name)

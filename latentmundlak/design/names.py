@@ -74,7 +74,9 @@ def _check_names(expression: Lazy, data: pd.DataFrame, env: Environment, paramet
 
     for part in parts(expression):
         if isinstance(part, LazyCall):
-            function_of(part, env)
+            if isinstance(function := function_of(part, env), np.ufunc) and len(part.args) > function.nin:
+                message = f"{part.callee}() takes {function.nin} argument(s). For a base, write log(x) / log(b)."
+                raise error_at(part, message)
         elif isinstance(part, LazyVariable) and (part is expression or part.name not in env.namespace):
             require(part.name, part)
         elif isinstance(part, Special):

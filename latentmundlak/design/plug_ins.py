@@ -30,7 +30,7 @@ def plug_in(special: Special, variables: dict[str, Variable], sample: Sample) ->
         return pd.Series(deviations - deviations.mean())
     coding, measured = variable.coding, variable.measurements(sample)
     if coding.levels is not None and sample.levels_of(variable.spec.response.expression) is not None:
-        codes = _on_rows(measured.values.astype(int), variable, sample)
+        codes = _on_rows(measured.primary.astype(int), variable, sample)
         return pd.Series(pd.Categorical.from_codes(codes, coding.levels, ordered=True))
     return pd.Series(_row_values(variable, sample))
 

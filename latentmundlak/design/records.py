@@ -10,6 +10,7 @@ from latentmundlak.design.responses import Coding, Measurements, measurements_of
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import GroupKey, Lazy
 from latentmundlak.formula.variables import VariableSpec
+from latentmundlak.spec.model import SubModel
 
 
 @dataclass(eq=False)
@@ -64,6 +65,7 @@ class Variable:
     coding: Coding
     prefix: str  # of its parameters' names
     predictors: dict[str, Linear | Nonlinear] = field(default_factory=dict)  # by family or non-linear parameter
+    submodel: SubModel | None = None  # what its predictor was made from, if it has no formula
 
     @property
     def name(self) -> str:

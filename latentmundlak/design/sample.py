@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,14 +29,14 @@ class Sample:
         env: Environment,
         training: Sample | None = None,
         uncut: pd.DataFrame | None = None,
-        is_format_1: bool = False,
     ) -> None:
         self.frame, self.env, self.size = frame, env, len(frame)
         self.training = training or self
         self.uncut = frame if uncut is None else uncut  # with the dropped rows, where lags may look
         self.factors: dict[str, Lazy] = training.factors if training else {}  # grouping factors that are calls
         self.plug_in: Callable[[Special], Any] = training.plug_in if training else _no_plug_in
-        self.is_format_1: bool = training.is_format_1 if training else is_format_1  # see Recipe
+        self.kept: np.ndarray | None = None  # marks this sample's rows in `uncut`
+        self.nesting: dict[tuple[GroupKey, GroupKey], bool] = training.nesting if training else {}
         self._cache: dict[Hashable, Any] = {}
         self.all_rows = Rows(self, None)
 
@@ -103,6 +103,21 @@ class Sample:
 
         training = self.training.grouping(key) if self.is_new else None
         return self.cached(("grouping", key), lambda: Grouping.of(":".join(key), [*map(column, key)], training))
+
+    def nests(self, inner: GroupKey, outer: GroupKey) -> bool:
+        """Whether each inner group lies in one outer group. Only the training rows tell: new ones may by chance."""
+        if inner != outer and (inner, outer) not in self.nesting:
+            self.nesting[inner, outer] = (
+                self.training.grouping(inner).parent_codes(self.training.grouping(outer)) is not None
+            )
+        return inner == outer or self.nesting[inner, outer]
+
+    def are_same(self, first: GroupKey, second: GroupKey) -> bool:
+        """Whether both form the same groups, whatever their labels."""
+        return self.nests(first, second) and self.nests(second, first)
+
+    def finest_first(self, keys: Iterable[GroupKey]) -> list[GroupKey]:
+        return sorted(keys, key=lambda key: -self.training.grouping(key).size)
 
     def set_grouping(self, key: GroupKey, grouping: Grouping) -> None:
         self._cache["grouping", key] = grouping

@@ -9,9 +9,9 @@ from typing import Any
 from formulae.terms.call_resolver import LazyCall, LazyOperator, LazyValue, LazyVariable
 
 from latentmundlak.formula.syntax import Place
+from latentmundlak.spec.terms import GroupKey
 
 type Lazy = Any  # formulae's lazy classes share no base
-type GroupKey = tuple[str, ...]
 
 # Each special term's arguments in order, and how many of them are required.
 SIGNATURES = {

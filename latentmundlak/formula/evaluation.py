@@ -61,11 +61,6 @@ class Call(LazyCall):
         callee = get_function_from_module(self.callee, env)
         if getattr(callee, "__stateful_transform__", False):
             callee = self.stateful_transform = self.stateful_transform or callee()
-        if isinstance(callee, np.ufunc) and len(self.args) > callee.nin and not rows.sample.is_format_1:
-            # NumPy would overwrite that column.
-            raise self.place.error(
-                f"{self.callee}() takes {callee.nin} argument(s). For a base, write log(x) / log(b)."
-            )
         function = self._on_list(callee)
         values = [argument.eval(rows, env) for argument in (*self.args, *self.kwargs.values())]
         if self.stateful_transform or isinstance(callee, np.ufunc) or self.callee == "I":
@@ -77,8 +72,10 @@ class Call(LazyCall):
         return result
 
     def _on_list(self, callee: Callable[..., Any]) -> Function:
+        count = min(len(self.args), getattr(callee, "nin", len(self.args)))  # a ufunc would write into any further one
+
         def function(values: list[Any]) -> Any:
-            return callee(*values[: len(self.args)], **dict(zip(self.kwargs, values[len(self.args) :], strict=True)))
+            return callee(*values[:count], **dict(zip(self.kwargs, values[len(self.args) :], strict=True)))
 
         return partial(_without_overflow, function) if self.callee.removeprefix("np.") in _GROWING else function
 

@@ -55,6 +55,7 @@ class Knowledge:
 
     is_fitted: Callable[[GroupKey | None], bool] = lambda group: False  # None asks about the rows
     unread: frozenset[str] = frozenset()  # variables whose values count as unobserved
+    held: frozenset[str] = frozenset()  # by name: further group effects and true values that count as fitted
     has_group_effects: bool = True  # in the responses; latent means keep theirs
     is_centred: Callable[[GroupEffects], bool] = lambda effects: False  # sampled as they are, not as standard normals
 
@@ -87,7 +88,7 @@ class Builder:
 
     def unless_fitted(self, what: Given, unit: Unit, unknown: Callable[[], Node]) -> Node:
         """The fitted value where there is one, and `unknown()` elsewhere."""
-        if not self.knowledge.is_fitted(what.group):
+        if not self.knowledge.is_fitted(what.group) and what.name not in self.knowledge.held:
             return unknown()
         fitted = None if what.group is None else self.sample.grouping(what.group).fitted
         if fitted is None or (fitted >= 0).all():

@@ -122,6 +122,11 @@ def _parts(observation: Observation) -> list[Part]:
 
 def collapsed(observations: list[Observation], barred: Iterable[Node] = ()) -> Density:
     """Eliminate what the Gaussian observations allow, then leave the others as few normals as possible."""
+    density = eliminated(observations, barred, MOST_ELIMINATED)
+    return merged(density, range(len(density.parts)))
+
+
+def eliminated(observations: list[Observation], barred: Iterable[Node], most_per_unit: float) -> Density:
     measurements: list[Square] = []
     responses: list[Square] = []
     normalisers, parts = [], []
@@ -135,7 +140,7 @@ def collapsed(observations: list[Observation], barred: Iterable[Node] = ()) -> D
             squares.append(Square(observation.value[0] - piece.mean, piece.mask / piece.variance, unit))
             normalisers.append(Part(piece.mask * (-0.5 * log(piece.variance) - HALF_LOG_TAU), unit))
     needed = set(leaves([part.node for part in parts], "effect"))
-    steps = eliminations(measurements, responses, set(barred), needed, MOST_ELIMINATED)
+    steps = eliminations(measurements, responses, set(barred), needed, most_per_unit)
     density = Density(normalisers=tuple(normalisers), parts=tuple(parts))
     for step in steps:
         before = substitute([part.node for part in density.normalisers], step.values)
@@ -143,12 +148,13 @@ def collapsed(observations: list[Observation], barred: Iterable[Node] = ()) -> D
         normalisers += [Part(-0.5 * log(value), normal.home) for normal, value in step.precisions.items()]
         density = replace(density, normalisers=tuple(normalisers))._changed(step.values)
     density = replace(density, squares=tuple(steps[-1].squares))
-    eliminated = frozenset(normal for step in steps for normal in step.values)
-    density = replace(density, standardised=eliminated.difference(leaves(density._gaussian_nodes(), "effect")))
-    # Saved fits hold the normals of a Gaussian response with discrete gaps unmerged.
-    gaussian = {observation.variable.name for observation in observations if observation.normal}
-    for index in (index for index, part in enumerate(parts) if part.owner not in gaussian):
-        density = _merged(density, index)
+    gone = frozenset(normal for step in steps for normal in step.values)
+    return replace(density, standardised=gone.difference(leaves(density._gaussian_nodes(), "effect")))
+
+
+def merged(density: Density, places: Iterable[int]) -> Density:
+    """With the normals merged in the parts at these places."""
+    density = reduce(_merged, places, density)
     predictors = [part.predictor for part in density.parts if part.predictor]
     return density._changed({}, {predictor: flattened(predictor) for predictor in predictors})
 
@@ -204,10 +210,10 @@ def site_squares(density: Density, sites: Mapping[str, Site]) -> list[Square]:
     ]
 
 
-def standardised(density: Density, sites: Mapping[str, Site]) -> Density:
+def standardised(density: Density, sites: Mapping[str, Site], most_per_unit: int | None = None) -> Density:
     """Write the sampled normals around their conditional given the sites. Any sites leave the posterior as it is."""
     squares, barred = site_squares(density, sites), set(leaves(density._gaussian_nodes(), "effect"))
-    result = eliminate(squares, eliminable(squares, barred, set(), MOST_STANDARDISED))
+    result = eliminate(squares, eliminable(squares, barred, set(), most_per_unit or MOST_STANDARDISED))
     corrections = [
         Part(0.5 * (square(normal) - square(value) - log(result.precisions[normal])), normal.home)
         for normal, value in result.values.items()

@@ -30,7 +30,7 @@ class Elimination:
 
 
 def eliminations(
-    measurements: list[Square], responses: list[Square], barred: set[Node], needed: set[Node], most_per_unit: int
+    measurements: list[Square], responses: list[Square], barred: set[Node], needed: set[Node], most_per_unit: float
 ) -> list[Elimination]:
     """One step if it can take all the latent values. Otherwise they are first written given their measurements."""
     squares = [*responses, *measurements]
@@ -43,7 +43,7 @@ def eliminations(
     return [eliminate(squares, chosen)]
 
 
-def eliminable(squares: list[Square], barred: set[Node], needed: set[Node], most_per_unit: int) -> list[Node]:
+def eliminable(squares: list[Square], barred: set[Node], needed: set[Node], most_per_unit: float) -> list[Node]:
     """The normals that can go together, in order: finer units first and, within one, those in `needed` last."""
     barred = barred | set(leaves([square.weight for square in squares], "effect"))
     uses: dict[Node, int] = {}

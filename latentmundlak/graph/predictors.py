@@ -73,9 +73,7 @@ def linear(
         parts.insert(0, dot(matrix, position[is_used], unit))
     if builder.knowledge.has_group_effects or (variable.spec.is_latent and not variable.spec.is_outcome):
         for effect in (effect for effect in formula.effects if only(effect.term)):
-            if at is None or (
-                effect.term.kind == "intercept" and site.unit.is_within(builder.units.group(effect.group))
-            ):
+            if at is None or (effect.term.kind == "intercept" and builder.units.lies_in(at, effect.group)):
                 multipliers = site.separate_columns(effect.term)
                 parts += [builder.group_effect(effect, (index, level)) * x for index, x in enumerate(multipliers)]
     return add_all(parts)
@@ -191,7 +189,7 @@ class _Site:
 
     def _is_shared(self, special: Special) -> bool:
         group = special.group if special.kind in ("latent", "me") else (special.idx,) if special.idx else None
-        return group is not None and self.unit.is_within(self.builder.units.group(group))
+        return group is not None and self.at is not None and self.builder.units.lies_in(self.at, group)
 
     def _averaged(self, factor: LatentFactor) -> list[Node]:
         """What stands in a group's part for a latent factor that varies inside the group."""
@@ -216,10 +214,10 @@ class _Site:
         other = self.builder.design.variables.get(str(lazy)) if self.at and is_name else None
         if other is None or other is self.variable or not other.coding.predicts_mean or other.coding.shape == "trials":
             return None
-        groups = [group for group in other.spec.mean_groups if self.unit.is_within(self.builder.units.group(group))]
-        if not groups:
-            return None
-        return self.builder.latent_mean(other, max(groups, key=lambda g: self.builder.units.group(g).size), "response")
+        groups = [group for group in other.spec.mean_groups if self.at and self.builder.units.lies_in(self.at, group)]
+        return (
+            self.builder.latent_mean(other, self.builder.sample.finest_first(groups)[0], "response") if groups else None
+        )
 
 
 def between_moments(builder: Builder, variable: Variable, group: GroupKey) -> tuple[Node, Node]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
+from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph.expression import Node, Unit, data
 
@@ -28,20 +29,28 @@ class Units:
         unit = Unit(grouping.name, grouping.size, relatives=self.rows.relatives)
         for other_key, other in self._groups.items():
             rival = self.sample.grouping(other_key)
-            if np.array_equal(rival.codes, grouping.codes) and rival.size == grouping.size:
+            if self.sample.are_same(key, other_key) and np.array_equal(rival.codes, grouping.codes):
                 return other
-            if (codes := grouping.parent_codes(rival)) is not None and self._nests(key, other_key):
+            if self.sample.nests(key, other_key) and (codes := grouping.parent_codes(rival)) is not None:
                 unit.parents[other] = codes
-            if (codes := rival.parent_codes(grouping)) is not None and self._nests(other_key, key):
+            if self.sample.nests(other_key, key) and (codes := rival.parent_codes(grouping)) is not None:
                 other.parents[unit] = codes
         self.rows.parents[unit] = grouping.codes
         self.rows.relatives.append(unit)
         return unit
 
-    def _nests(self, inner: GroupKey, outer: GroupKey) -> bool:
-        """A few new rows may nest by chance, where the training data does not."""
-        training = self.sample.training
-        return not self.sample.is_new or training.grouping(inner).parent_codes(training.grouping(outer)) is not None
+    def lies_in(self, inner: GroupKey, outer: GroupKey) -> bool:
+        """As in the training rows. New rows that break the nesting leave a group's mean undefined."""
+        if not self.sample.nests(inner, outer):
+            return False
+        if not self.group(inner).is_within(self.group(outer)):
+            own, other = self.sample.grouping(inner), self.sample.grouping(outer)
+            split = np.unique(own.codes[other.codes != other.codes[own.examples][own.codes]])
+            raise ModelError(
+                f"Each {own.name} lies in one {other.name} in the training data, but in the new data "
+                f"{listing(own.labels[split])} lies in several. Give each of those groups a label of its own."
+            )
+        return True
 
     def of(self, variable: Variable) -> Unit:
         return self.rows if variable.spec.unit is None else self.group(variable.spec.unit)

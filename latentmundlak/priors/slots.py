@@ -1,10 +1,12 @@
 """Every place in a design that takes a prior."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Block, Design, GroupTerm, Linear, Variable
+from latentmundlak.spec.model import ResolvedPrior
 
 
 @dataclass(eq=False)
@@ -46,3 +48,12 @@ def slots_of(design: Design) -> dict[str, Slot]:
         slots += [Slot(variable.prefix + name, "scalar", variable, name) for name in variable.scalar_parameters]
     slots += [Slot(block.name, "correlation", block=block) for block in design.blocks]
     return {slot.name: slot for slot in slots}
+
+
+def resolved_priors(slots: dict[str, Slot]) -> dict[str, ResolvedPrior]:
+    keys = [field.name for field in fields(ResolvedPrior)]
+    return {name: ResolvedPrior(*(getattr(slot, key) for key in keys)) for name, slot in slots.items()}
+
+
+def slots_from(design: Design, priors: Mapping[str, ResolvedPrior]) -> dict[str, Slot]:
+    return {name: replace(slot, **vars(priors[name])) for name, slot in slots_of(design).items()}

@@ -10,14 +10,13 @@ import xarray as xr
 
 from latentmundlak.design.frame import relabelled
 from latentmundlak.errors import ModelError, listing, near_miss
-from latentmundlak.graph.density import Site, standardised
 from latentmundlak.graph.expression import Node
 from latentmundlak.graph.observations import Output
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.graph.plan import Plan
 from latentmundlak.memory import require_memory
-from latentmundlak.results.recovery import Recovery
-from latentmundlak.results.tree import STATE_GROUP, dataset, draws_along, output_variable
+from latentmundlak.results.deferred import STATE_GROUP, Deferred
+from latentmundlak.results.tree import dataset, draws_along, output_variable
 
 
 class Fit:
@@ -62,33 +61,24 @@ class Fit:
         return self.recovered([name], index)[0]
 
     def is_deferred(self, name: str) -> bool:
-        return name not in self.posterior and name in self.outputs and STATE_GROUP in self.idata.children
+        if name in self.posterior or name not in self.outputs or STATE_GROUP not in self.idata.children:
+            return False
+        return self._deferred.holds(name) or name not in self._deferred.conditioned_on
 
     def recovered(self, names: list[str], index: np.ndarray | None) -> list[np.ndarray]:
         """`values` of deferred variables on one unit. Making them together is faster, since they share normals."""
-        plan, recovery = self._recovery
-        return [np.moveaxis(values, -2, 0) for values in recovery.values([plan.outputs[name] for name in names], index)]
+        found = {name: self._deferred.held(self.outputs[name], index) for name in names if self._deferred.holds(name)}
+        if others := [name for name in names if name not in found]:
+            found.update(zip(others, self._deferred.drawn(others, index), strict=True))
+        return [found[name] for name in names]
 
     def given(self, node: Node, index: np.ndarray) -> np.ndarray:
         """Supplies the fitted values to expressions on the training sample."""
         return self.values(node.payload.name, index)[(slice(None), *node.payload.element)]
 
     @cached_property
-    def _recovery(self) -> tuple[Plan, Recovery]:
-        state, naming = self.idata[STATE_GROUP].to_dataset().sel(self.coords), self.table.naming
-        plan = self.plans(bool(state.attrs["collapse"]))
-        keys = {part.owner: naming.of(f"site {part.owner}") for part in plan.density.parts}
-        sites = {owner: Site(*state[key].to_numpy()) for owner, key in keys.items() if key in state}
-        density = standardised(plan.density, sites) if sites else plan.density
-        arrays = {node.payload.name: state[naming.of(f"normal {node.payload.name}")] for node in density.sampled()}
-        normals = {name: draws_along(array, array.dims[2:]) for name, array in arrays.items()}
-        chains, draws = int(state.attrs["chains"]), int(state.attrs["draws"])
-        chosen = (self.coords["chain"][:, None] * draws + self.coords["draw"]).ravel()
-        is_all = np.array_equal(chosen, np.arange(chains * draws))
-        seed = int(state.attrs["seed"])
-        return plan, Recovery(
-            density, self.vector, normals, self.given, seed, chains * draws, slice(None) if is_all else chosen
-        )
+    def _deferred(self) -> Deferred:
+        return Deferred(self.table, self.idata[STATE_GROUP].to_dataset(), self.coords, self.vector, self.given)
 
     def draws(self, name: str, groups: Any = None) -> xr.DataArray:
         output = self.outputs.get(name)

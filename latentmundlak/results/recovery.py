@@ -1,7 +1,7 @@
 """Draws of group effects and latent values, from the sampler's draws and fresh standard normals."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,14 @@ class Recovery:
         pieces = np.split(values, np.cumsum([len(output.nodes) for output in outputs])[:-1])
         shapes = [tuple(place + 1 for place in max(output.nodes)) for output in outputs]
         return [piece.reshape(*shape, *piece.shape[1:]) for piece, shape in zip(pieces, shapes, strict=True)]
+
+    def first_draw(self) -> "Recovery":
+        def given(node: Node, index: np.ndarray) -> np.ndarray:
+            return self.given(node, index)[..., :1]
+
+        normals = {name: values[:, :1] for name, values in self.normals.items()}
+        chosen = np.arange(self.total_draws)[self.chosen_draws][:1]
+        return replace(self, vector=self.vector[:, :1], normals=normals, given=given, chosen_draws=chosen)
 
     def supply(self, node: Node, index: np.ndarray) -> np.ndarray:
         if node.op == "given":

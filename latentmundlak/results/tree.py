@@ -16,12 +16,12 @@ from latentmundlak.graph.observations import Output
 from latentmundlak.graph.parameters import FACTOR, ParameterTable
 from latentmundlak.graph.plan import Plan
 from latentmundlak.graph.pymc_model import OBS_DIM
+from latentmundlak.results.deferred import STATE_GROUP, state_of
 from latentmundlak.results.recovery import Recovery
 from latentmundlak.sampling.draws import RawDraws
 
 # A variable with more values than this, over all draws, is made on request instead of stored.
 MOST_STORED = 25_000_000
-STATE_GROUP = "latent_state"
 VERSION = version("latentmundlak")
 
 
@@ -73,26 +73,29 @@ def draws_along(array: xr.DataArray, dims: tuple[str, ...], index: np.ndarray | 
 
 
 def tree_of(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> xr.DataTree:
-    posterior, deferred = _posterior(plan, raw, seed, omit_offsets)
+    recovery = _recovery(raw, seed)
+    posterior, deferred = _posterior(plan, raw, recovery, omit_offsets)
     groups = {"posterior": posterior, **raw.groups, "observed_data": _observed_data(plan)}
     if deferred:
-        groups[STATE_GROUP] = _state(plan, raw, seed)
+        groups[STATE_GROUP] = state_of(plan, recovery, map(str, posterior.data_vars), raw.chains, omit_offsets)
     if raw.warmup is not None:
-        groups["warmup_posterior"] = _posterior(plan, raw.warmup, seed + 1, omit_offsets)[0]
+        groups["warmup_posterior"] = _posterior(plan, raw.warmup, _recovery(raw.warmup, seed + 1), omit_offsets)[0]
         groups |= {f"warmup_{name}": group for name, group in raw.warmup.groups.items()}
     return xr.DataTree(
         children={name: xr.DataTree(group.assign_attrs(interface_attrs())) for name, group in groups.items()}
     )
 
 
-def _posterior(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> tuple[xr.Dataset, bool]:
-    draws = raw.vector.shape[1]
-
+def _recovery(raw: RawDraws, seed: int) -> Recovery:
     def given(node: Node, index: np.ndarray) -> np.ndarray:
         array = raw.variables[node.payload.name]
         return draws_along(array, array.dims[2:], index)[(slice(None), *node.payload.element)]
 
-    recovery = Recovery(raw.density, raw.vector, raw.normals, given, seed, draws)
+    return Recovery(raw.density, raw.vector, raw.normals, given, seed, raw.vector.shape[1])
+
+
+def _posterior(plan: Plan, raw: RawDraws, recovery: Recovery, omit_offsets: bool) -> tuple[xr.Dataset, bool]:
+    draws = raw.vector.shape[1]
     variables = {
         name: labelled(dims, values, raw.chains) for name, (dims, values) in plan.table.reported(raw.vector).items()
     }
@@ -111,20 +114,6 @@ def _posterior(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> tupl
     variables |= {name: in_bambi_order(array.variable) for name, array in raw.variables.items()}
     coords = {dim: array[dim].to_numpy() for array in raw.variables.values() for dim in array.coords}
     return dataset(plan.table, variables, coords).assign_attrs(raw.attrs), deferred
-
-
-def _state(plan: Plan, raw: RawDraws, seed: int) -> xr.Dataset:
-    """What `Recovery` needs to make the deferred variables later."""
-    naming, variables = plan.table.naming, {}
-    for name, values in raw.normals.items():
-        variables[naming.of(f"normal {name}")] = labelled((naming.of(f"elements {name}"),), values, raw.chains)
-    for name, site in raw.density.sites.items():
-        variables[naming.of(f"site {name}")] = xr.Variable(
-            ("site_part", naming.of(f"rows {name}")), [site.precision, site.target]
-        )
-    draws = raw.vector.shape[1] // raw.chains
-    attrs = {"seed": str(seed), "collapse": int(plan.collapse), "chains": raw.chains, "draws": draws}
-    return xr.Dataset(variables, {"chain": np.arange(raw.chains), "draw": np.arange(draws)}, attrs)
 
 
 def observed_values(

@@ -15,7 +15,7 @@ import numpy as np
 
 from latentmundlak.errors import ModelError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "latentmundlak.json"
 _FIRST_NAME = 30  # where a ZIP file spells the name of its first member
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
@@ -10,7 +11,8 @@ from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, warn
 from latentmundlak.recipe import Recipe
 from latentmundlak.storage import archive, fits
-from latentmundlak.storage.fingerprint import Request, fingerprint
+from latentmundlak.storage.fingerprint import DEFAULTS, Request, defaults_digest, fingerprint
+from latentmundlak.storage.recipes import own_objects
 from latentmundlak.storage.trees import tree_from
 from latentmundlak.storage.values import Decoder
 
@@ -30,9 +32,12 @@ def cached_fit(
     digests = fingerprint(recipe, design, request)
     if policy != "always" and archive.is_saved_fit(path):
         with archive.opened(path) as (manifest, arrays):
-            changed = [part for part, digest in digests.items() if manifest["fingerprint"].get(part) != digest]
-            is_reused = policy == "never" or not changed
-            saved = tree_from(Decoder(arrays).decode(manifest["fit"])) if is_reused else None
+            recorded, saved = _recorded(manifest, arrays, recipe, design, digests)
+            changed = [part for part, digest in digests.items() if recorded.get(part) != digest]
+            if policy != "never" and changed:
+                saved = None
+            elif saved is None:
+                saved = tree_from(Decoder(arrays).decode(manifest["fit"]))
         if saved is not None:
             _check_stale(path, [part for part in changed if part != "sampler settings"])
             return saved
@@ -43,6 +48,20 @@ def cached_fit(
     except (OSError, ModelError) as error:  # a full disk must not cost the draws
         warn(f"The fit was not saved: {error} Save it elsewhere with model.save().")
     return idata
+
+
+def _recorded(
+    manifest: dict[str, Any], arrays: archive.Arrays, recipe: Recipe, design: Design, digests: dict[str, str | None]
+) -> tuple[dict[str, str | None], xr.DataTree | None]:
+    """The file's digests and, if its format is older, its converted fit. The same text may have meant another model."""
+    recorded = manifest["fingerprint"]
+    if manifest["format"] == archive.FORMAT or recorded["formulas"] != digests["formulas"]:
+        return recorded, None
+    try:
+        old, idata = fits.read(manifest, arrays, own_objects(recipe, design))
+    except ModelError:  # it needs code that this model lacks, so it is another's
+        return recorded, None
+    return recorded | {DEFAULTS: defaults_digest(old)}, idata
 
 
 def _check_stale(path: Path, changed: list[str]) -> None:

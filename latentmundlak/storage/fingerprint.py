@@ -24,6 +24,7 @@ _WITHOUT_EFFECT = frozenset({
     "blas_cores", "checks_convergence", "compute_convergence_checks", "cores", "mp_ctx", "progressbar",
     "progressbar_theme",
 })  # fmt: skip
+DEFAULTS = "defaults"
 _DEEPEST = 12  # objects and functions that refer to others
 
 
@@ -38,7 +39,7 @@ class Request:
 
 
 def fingerprint(recipe: Recipe, design: Design, request: Request | None) -> dict[str, str | None]:
-    recipe = reduced(recipe, design)
+    defaults, recipe = defaults_digest(recipe), reduced(recipe, design)
     texts = ["".join(text.split()) for text in recipe.formulas.get_all_formulas()]
     families = [
         (v.coding.family.name, {k: link.name for k, link in v.coding.family.link.items()})
@@ -55,7 +56,18 @@ def fingerprint(recipe: Recipe, design: Design, request: Request | None) -> dict
         "options": [recipe.options, responses],
     }
     sampler = digest([_sampler_settings(request), recipe.naming.noncentered, VERSION]) if request else None
-    return {name: digest(part) for name, part in parts.items()} | {"sampler settings": sampler}
+    return {name: digest(part) for name, part in parts.items()} | {DEFAULTS: defaults, "sampler settings": sampler}
+
+
+def defaults_digest(recipe: Recipe) -> str:
+    """Of what the defaults decided. Learnt numbers stay out, since another machine would round them otherwise."""
+    assert recipe.resolved is not None
+    variables = [
+        (v.unit, str(v.coding.success), v.coding.recording) for v in recipe.resolved.structure.variables.values()
+    ]
+    return digest(
+        [variables, {name: str(slot.prior) for name, slot in recipe.resolved.priors.items() if slot.is_default}]
+    )
 
 
 def own_values(design: Design, also: Container[str] = ()) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError
 from latentmundlak.recipe import Recipe
 from latentmundlak.results.tree import VERSION
-from latentmundlak.storage import archive, trust
+from latentmundlak.storage import archive, migration, trust
 from latentmundlak.storage.fingerprint import fingerprint, own_values
 from latentmundlak.storage.recipes import RecipeDecoder, RecipeEncoder, functions_of, missing_error, reduced
 from latentmundlak.storage.trees import tree_from, tree_parts
@@ -42,9 +42,11 @@ def save(
         "recipe": encoder.encode(reduced(recipe, design)),
         "probes": encoder.encode(_probes(design)),
         "fit": encoder.encode(tree_parts(idata)),
-        "needs": list(encoder.needs),
     }
-    archive.write(path, manifest, encoder.arrays)
+    encoder.meets_copies = True
+    archive.write(
+        path, manifest | {"model": encoder.encode(recipe.resolved), "needs": list(encoder.needs)}, encoder.arrays
+    )
 
 
 def check_data(recipe: Recipe, design: Design) -> None:
@@ -60,16 +62,26 @@ def check_data(recipe: Recipe, design: Design) -> None:
 def load(file: str | os.PathLike[str], extra_namespace: Mapping[str, Any] | None) -> tuple[Recipe, xr.DataTree]:
     namespace = as_dict("extra_namespace", extra_namespace)
     with archive.opened(archive.path_of(file)) as (manifest, arrays):
-        if missing := [name for name in manifest["needs"] if trust.supplied(name, namespace) is None]:
-            raise missing_error(missing)
-        decoder = RecipeDecoder(arrays, namespace)
-        functions, recipe, probes = (decoder.decode(manifest[key]) for key in ("functions", "recipe", "probes"))
-        recipe = replace(recipe, namespace=recipe.namespace | trust.namespace_of(functions))
-        recipe.is_format_1 |= manifest["format"] == 1
-        trust.check_calls(recipe, functions)
+        return read(manifest, arrays, namespace)
+
+
+def read(manifest: dict[str, Any], arrays: archive.Arrays, namespace: Mapping[str, Any]) -> tuple[Recipe, xr.DataTree]:
+    if missing := [name for name in manifest["needs"] if trust.supplied(name, namespace) is None]:
+        raise missing_error(missing)
+    is_old = manifest["format"] < archive.FORMAT
+    decoder = (migration.OldDecoder if is_old else RecipeDecoder)(arrays, namespace)
+    functions, recipe, probes, fit = (decoder.decode(manifest[key]) for key in ("functions", "recipe", "probes", "fit"))
+    recipe = replace(recipe, namespace=recipe.namespace | trust.namespace_of(functions))
+    trust.check_calls(recipe, functions)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # they were given when the model was first made
+        if isinstance(decoder, migration.OldDecoder):
+            recipe, idata = migration.migrated(recipe, tree_from(fit), decoder.rules(manifest["format"]))
+        else:
+            recipe, idata = replace(recipe, resolved=decoder.decode(manifest["model"])), tree_from(fit)
         if probes:
             _check_probes(recipe, probes)
-        return recipe, tree_from(decoder.decode(manifest["fit"]))
+    return recipe, idata
 
 
 def _probes(design: Design, also: Container[str] = ()) -> dict[str, np.ndarray]:
@@ -84,9 +96,7 @@ def _probes(design: Design, also: Container[str] = ()) -> dict[str, np.ndarray]:
 
 def _check_probes(recipe: Recipe, saved: Mapping[str, np.ndarray]) -> None:
     """A different function under the same name would give wrong predictions without any sign."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # they were given when the model was first made
-        found = _probes(recipe.design(), saved)
+    found = _probes(recipe.design(), saved)
     for text, probe in saved.items():
         if text in found and not np.allclose(found[text], probe, rtol=0, atol=1e-6 * probe[1]):
             raise ModelError(

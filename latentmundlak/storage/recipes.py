@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 from bambi import Family, Likelihood, Link, Prior
@@ -12,7 +12,9 @@ from formulae.terms.call_resolver import LazyCall, LazyVariable
 from latentmundlak import adapter
 from latentmundlak.design.assemble import Options
 from latentmundlak.design.names import function_of
+from latentmundlak.design.recording import Recording
 from latentmundlak.design.records import Design
+from latentmundlak.design.responses import Coding
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import parts
 from latentmundlak.formula.containers import Formulas, ParameterFormula, ResponseFormula
@@ -20,12 +22,17 @@ from latentmundlak.graph.parameters import Naming
 from latentmundlak.priors.addresses import PriorSetting
 from latentmundlak.priors.kinds import Bounded, Constant, PerLevel
 from latentmundlak.recipe import Recipe
+from latentmundlak.spec import model, terms
 from latentmundlak.storage import trust
 from latentmundlak.storage.archive import Arrays
 from latentmundlak.storage.values import Decoder, Encoder, NotData
 
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Formulas, Naming, Options, ParameterFormula, PriorSetting, Recipe, ResponseFormula)
+    kind.__name__: kind
+    for kind in (
+        *(Coding, Formulas, Naming, Options, ParameterFormula, PriorSetting, Recipe, Recording, ResponseFormula),
+        *(kind for module in (model, terms) for kind in vars(module).values() if is_dataclass(kind)),
+    )
 }
 _PRIORS: dict[str, Any] = {kind.__name__: kind for kind in (Prior, Bounded, Constant, PerLevel)}
 _PRIOR_FIELDS = ("name", "args", "auto_scale", "dist", "noncentered", "bounds", "parts")
@@ -49,13 +56,14 @@ def functions_of(design: Design) -> dict[str, Named]:
 
 
 def reduced(recipe: Recipe, design: Design) -> Recipe:
-    """The recipe without the columns that the model does not read, and without the formulas' functions."""
+    """The recipe without the columns that the model does not read, the formulas' functions and the resolved model."""
     columns = design.columns()
     expressions = (lazy for v in design.variables.values() for lazy in v.spec.response.all_expressions())
     names = {part.name for lazy in expressions for part in parts(lazy) if isinstance(part, LazyVariable)}
     return replace(
         recipe,
         data=recipe.data[columns],
+        resolved=None,
         options=replace(recipe.options, categorical=tuple(n for n in recipe.options.categorical if n in columns)),
         potentials=Named("potentials", recipe.potentials),
         namespace={name: Named(name, v) for name, v in recipe.namespace.items() if name in names - set(columns)},
@@ -66,6 +74,7 @@ class RecipeEncoder(Encoder):
     def __init__(self) -> None:
         super().__init__()
         self.needs: dict[str, Any] = {}  # what the caller must hand back
+        self.meets_copies = False  # the resolved priors hold copies of the objects in the recipe's
 
     def other(self, value: Any) -> Any:
         kind = type(value)
@@ -96,9 +105,19 @@ class RecipeEncoder(Encoder):
         return self.encode(named.value)
 
     def code(self, named: Named) -> Any:
+        is_only = f"{named.name}_2" not in self.needs
+        if self.meets_copies and is_only and type(self.needs.get(named.name)) is type(named.value):
+            return {"caller's": named.name}
         names = itertools.chain([named.name], (f"{named.name}_{count}" for count in itertools.count(2)))
         name = next(name for name in names if self.needs.setdefault(name, named.value) is named.value)
         return {"caller's": name}
+
+
+def own_objects(recipe: Recipe, design: Design) -> dict[str, Any]:
+    """What a file of this model would ask its reader for, by name."""
+    encoder = RecipeEncoder()
+    encoder.encode([functions_of(design), reduced(recipe, design)])
+    return encoder.needs
 
 
 def _dist(owner: Prior | Likelihood) -> Named | None:
@@ -114,10 +133,13 @@ class RecipeDecoder(Decoder):
         super().__init__(arrays)
         self.namespace = namespace
 
+    def record(self, kind: str, state: dict[str, Any]) -> Any:
+        return _RECORDS[kind](**state)
+
     def other(self, tag: str, contents: Any) -> Any:
         match tag, self.decode(contents):
             case "record", [kind, state]:
-                return _RECORDS[kind](**state)
+                return self.record(kind, state)
             case "prior", [kind, state]:
                 prior = object.__new__(_PRIORS[kind])
                 vars(prior).update({key: state[key] for key in _PRIOR_FIELDS if key in state})

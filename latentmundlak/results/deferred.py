@@ -1,0 +1,145 @@
+"""Values per group or row that are too many to store.
+
+A fit holds those that have no closed form, as they are. The others are drawn on request from their exact conditional,
+given the parameters and everything that is held. So nothing in a fit depends on the sampler's coordinates.
+"""
+
+import json
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from latentmundlak.errors import ModelError
+from latentmundlak.graph.builder import Builder, Knowledge
+from latentmundlak.graph.density import collapsed, eliminated
+from latentmundlak.graph.expression import Node, leaves, walk
+from latentmundlak.graph.numeric import Supply
+from latentmundlak.graph.observations import Output, observation_of, outputs_of
+from latentmundlak.graph.parameters import ParameterTable
+from latentmundlak.graph.plan import Plan
+from latentmundlak.results.recovery import Recovery
+
+STATE_GROUP = "latent_state"
+_CHUNK_VALUES = 2**23
+
+
+def state_of(plan: Plan, recovery: Recovery, stored: Iterable[str], chains: int, omit_offsets: bool) -> xr.Dataset:
+    """`stored` names the variables in the posterior."""
+    stored, draws = set(stored), recovery.vector.shape[1] // chains
+    given, variables = _conditioned_on(plan, stored), {}
+    offsets = set() if omit_offsets else {f"{name}_offset" for name in given}
+    for output in (output for name, output in plan.outputs.items() if name in (given | offsets) - stored):
+        variables |= _held(output, recovery, chains)
+    attrs = {"seed": str(recovery.seed), "chains": chains, "draws": draws, "given": json.dumps(sorted(given))}
+    return xr.Dataset(variables, {"chain": np.arange(chains), "draw": np.arange(draws)}, attrs)
+
+
+def _conditioned_on(plan: Plan, stored: set[str]) -> set[str]:
+    """The group effects and true values that are stored or have no closed form, and all that those are made from."""
+    others = [o for o in plan.observations if not o.normal or leaves([o.density], "choice")]
+    nodes = [node for observation in others for node in (observation.density, observation.correction)]
+    density = plan.density if plan.collapse else collapsed(plan.observations)
+    normals = [*leaves(nodes, "effect"), *density.sampled()]
+    pending = [*(stored & plan.outputs.keys()), *(_owner(plan.builder, normal) for normal in normals)]
+    sets = [_names_in(plan, [member.owner for member in block.members]) for block in plan.table.design.blocks]
+    found: set[str] = set()
+    while pending:
+        if (name := pending.pop()) not in found and name in plan.outputs:
+            found.add(name)
+            pending += _owners(plan, name)
+            pending += [other for names in sets if name in names for other in names]
+    return {name for name in found if name in _owners(plan, name)}
+
+
+def _owners(plan: Plan, name: str) -> set[str]:
+    unknowns = (node for node in walk(plan.outputs[name].nodes.values()) if node.op in ("effect", "choice", "given"))
+    return {_owner(plan.builder, node) for node in unknowns}
+
+
+def _owner(builder: Builder, unknown: Node) -> str:
+    """The name of the variable whose own unknown it is."""
+    return (
+        builder.offsets[unknown][0].name
+        if unknown in builder.offsets
+        else builder.table.naming.of(unknown.payload.name)
+    )
+
+
+def _names_in(plan: Plan, owners: list[Any]) -> list[str]:
+    table = plan.table
+    return [table.effects[own].name if own in table.effects else table.naming.of(own.true_name) for own in owners]
+
+
+def _held(output: Output, recovery: Recovery, chains: int) -> dict[str, xr.Variable]:
+    """Each element's first draw and, in single precision, how the draws of the uncertain elements differ from it."""
+    assert output.unit is not None
+    name, entries, draws = output.name, len(output.nodes), recovery.vector.shape[1]
+    own = [n for n in leaves(output.nodes.values(), "effect") if n.payload.active is not None and n.unit is output.unit]
+    is_everywhere = len(own) != 1 or len(leaves(output.nodes.values(), "choice")) > 0
+    places = np.arange(output.unit.size) if is_everywhere else np.flatnonzero(own[0].payload.active)
+    first = recovery.first_draw().values([output])[0].reshape(entries, -1)
+    differences = np.empty((entries, len(places), draws), np.float32)
+    for chunk in np.array_split(np.arange(len(places)), 1 + differences.size // _CHUNK_VALUES):
+        values = recovery.values([output], places[chunk])[0].reshape(entries, len(chunk), draws)
+        differences[:, chunk] = values - first[:, places[chunk], None]
+    dims = (f"entries of {name}", f"uncertain {name}", "chain", "draw")
+    return {
+        name: xr.Variable(dims, differences.reshape(entries, len(places), chains, -1)),
+        f"first {name}": xr.Variable((dims[0], f"all {name}"), first),
+        f"places of {name}": xr.Variable(dims[1], places),
+    }
+
+
+class Deferred:
+    """Reads a fit's state, for the chains and draws in `coords`."""
+
+    def __init__(
+        self, table: ParameterTable, state: xr.Dataset, coords: dict[str, np.ndarray], vector: np.ndarray, given: Supply
+    ) -> None:
+        self.table, self.state, self.coords, self.vector, self.given = table, state, coords, vector, given
+        if "given" not in state.attrs:
+            raise ModelError("idata's latent_state is of an earlier version. lm.load() converts it; or fit again.")
+        self.conditioned_on = frozenset(json.loads(state.attrs["given"]))
+
+    def holds(self, name: str) -> bool:
+        return name in self.state
+
+    def held(self, output: Output, index: np.ndarray | None) -> np.ndarray:
+        """The elements at `index`, then the output's further dims, then the draws."""
+        first, places = (self.state[f"{part} {output.name}"].to_numpy() for part in ("first", "places of"))
+        index = np.arange(first.shape[1]) if index is None else index
+        found = np.minimum(np.searchsorted(places, index), len(places) - 1)
+        differences = self._chosen[output.name].to_numpy()[:, found].reshape(len(first), len(index), -1)
+        values = first[:, index, None] + differences * (places[found] == index)[:, None]
+        return np.moveaxis(values, 1, 0).reshape(len(index), *(size + 1 for size in max(output.nodes)), -1)
+
+    def drawn(self, names: list[str], index: np.ndarray | None) -> list[np.ndarray]:
+        outputs, recovery = self._recovery
+        return [np.moveaxis(values, -2, 0) for values in recovery.values([outputs[name] for name in names], index)]
+
+    @cached_property
+    def _draws(self) -> np.ndarray | slice:
+        """The places of the chosen draws in the whole run."""
+        chains, draws = int(self.state.attrs["chains"]), int(self.state.attrs["draws"])
+        chosen = (self.coords["chain"][:, None] * draws + self.coords["draw"]).ravel()
+        return slice(None) if np.array_equal(chosen, np.arange(chains * draws)) else chosen
+
+    @cached_property
+    def _chosen(self) -> xr.Dataset:
+        return self.state if isinstance(self._draws, slice) else self.state.sel(self.coords)
+
+    @cached_property
+    def _recovery(self) -> tuple[dict[str, Output], Recovery]:
+        builder = Builder(self.table, knowledge=Knowledge(held=self.conditioned_on))
+        observations = [observation_of(builder, variable) for variable in self.table.design.variables.values()]
+        outputs = {output.name: output for output in outputs_of(builder)}
+        informative = [o for o in observations if any(node.op in ("effect", "choice") for node in walk([o.density]))]
+        density = eliminated(informative, (), math.inf)
+        assert not density.sampled(), "A fit holds every value that has no closed form."
+        attrs = self.state.attrs
+        total = int(attrs["chains"]) * int(attrs["draws"])
+        return outputs, Recovery(density, self.vector, {}, self.given, int(attrs["seed"]), total, self._draws)

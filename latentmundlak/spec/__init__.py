@@ -1,0 +1,1 @@
+"""The resolved model: all that the defaults decided and the training data taught, as frozen plain data."""
