@@ -55,9 +55,9 @@ class Knowledge:
 
     is_fitted: Callable[[GroupKey | None], bool] = lambda group: False  # None asks about the rows
     unread: frozenset[str] = frozenset()  # variables whose values count as unobserved
-    held: frozenset[str] = frozenset()  # by name: further group effects and true values that count as fitted
     has_group_effects: bool = True  # in the responses; latent means keep theirs
     is_centred: Callable[[GroupEffects], bool] = lambda effects: False  # sampled as they are, not as standard normals
+    held: frozenset[str] = frozenset()  # by name: further group effects and true values that count as fitted
 
 
 class Builder:

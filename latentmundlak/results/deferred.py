@@ -27,13 +27,16 @@ STATE_GROUP = "latent_state"
 _CHUNK_VALUES = 2**23
 
 
-def state_of(plan: Plan, recovery: Recovery, stored: Iterable[str], chains: int, omit_offsets: bool) -> xr.Dataset:
+def state_of(
+    plan: Plan, recovery: Recovery, stored: Iterable[str], chains: int, omit_offsets: bool, dtype: type = np.float32
+) -> xr.Dataset:
     """`stored` names the variables in the posterior."""
     stored, draws = set(stored), recovery.vector.shape[1] // chains
-    given, variables = _conditioned_on(plan, stored), {}
+    given = _conditioned_on(plan, stored)
+    variables: dict[str, xr.Variable] = {}
     offsets = set() if omit_offsets else {f"{name}_offset" for name in given}
     for output in (output for name, output in plan.outputs.items() if name in (given | offsets) - stored):
-        variables |= _held(output, recovery, chains)
+        variables |= _held(output, recovery, chains, dtype)
     attrs = {"seed": str(recovery.seed), "chains": chains, "draws": draws, "given": json.dumps(sorted(given))}
     return xr.Dataset(variables, {"chain": np.arange(chains), "draw": np.arange(draws)}, attrs)
 
@@ -74,15 +77,15 @@ def _names_in(plan: Plan, owners: list[Any]) -> list[str]:
     return [table.effects[own].name if own in table.effects else table.naming.of(own.true_name) for own in owners]
 
 
-def _held(output: Output, recovery: Recovery, chains: int) -> dict[str, xr.Variable]:
-    """Each element's first draw and, in single precision, how the draws of the uncertain elements differ from it."""
+def _held(output: Output, recovery: Recovery, chains: int, dtype: type) -> dict[str, xr.Variable]:
+    """Each element's first draw, and how the uncertain elements' draws differ from it: that needs fewer digits."""
     assert output.unit is not None
     name, entries, draws = output.name, len(output.nodes), recovery.vector.shape[1]
     own = [n for n in leaves(output.nodes.values(), "effect") if n.payload.active is not None and n.unit is output.unit]
     is_everywhere = len(own) != 1 or len(leaves(output.nodes.values(), "choice")) > 0
     places = np.arange(output.unit.size) if is_everywhere else np.flatnonzero(own[0].payload.active)
     first = recovery.first_draw().values([output])[0].reshape(entries, -1)
-    differences = np.empty((entries, len(places), draws), np.float32)
+    differences = np.empty((entries, len(places), draws), dtype)
     for chunk in np.array_split(np.arange(len(places)), 1 + differences.size // _CHUNK_VALUES):
         values = recovery.values([output], places[chunk])[0].reshape(entries, len(chunk), draws)
         differences[:, chunk] = values - first[:, places[chunk], None]

@@ -31,7 +31,12 @@ _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Coding, Formulas, Naming, Options, ParameterFormula, PriorSetting, Recipe, Recording, ResponseFormula),
-        *(kind for module in (model, terms) for kind in vars(module).values() if is_dataclass(kind)),
+        *(
+            kind
+            for module in (model, terms)
+            for kind in vars(module).values()
+            if isinstance(kind, type) and is_dataclass(kind)
+        ),
     )
 }
 _PRIORS: dict[str, Any] = {kind.__name__: kind for kind in (Prior, Bounded, Constant, PerLevel)}

@@ -32,7 +32,7 @@ def in_model_coordinates(design: Design, slots: dict[str, Slot], naming: Naming,
     chains, draws = int(old.attrs["chains"]), int(old.attrs["draws"])
     chosen = np.ravel(fit.coords["chain"][:, None] * draws + fit.coords["draw"])
     recovery = Recovery(density, fit.vector, normals, fit.given, int(old.attrs["seed"]), chains * draws, chosen)
-    new = state_of(plan, recovery, map(str, fit.posterior.data_vars), fit.chains, omit_offsets=True)
+    new = state_of(plan, recovery, map(str, fit.posterior.data_vars), fit.chains, omit_offsets=True, dtype=np.float64)
     attrs = {key: value for key, value in old.attrs.items() if key != "collapse"} | {"given": new.attrs["given"]}
     idata[STATE_GROUP] = new.assign_coords(fit.coords).drop_attrs().assign_attrs(attrs)
     return idata
