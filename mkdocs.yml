@@ -14,6 +14,7 @@ nav:
       - Choosing an estimator: choosing.md
       - Extensions: extensions.md
       - Fitting: fitting.md
+      - Reporting: reporting.md
       - Prediction and scoring: prediction.md
       - Interpreting: interpret.md
       - Comparing estimators: comparisons.md

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import arviz as az
 import bambi
@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from latentmundlak import adapter, deprecated, fitting, predicting, prior_draws, storage, updating
+from latentmundlak import adapter, checking, deprecated, fitting, predicting, prior_draws, storage, updating
 from latentmundlak.aliases import check_distinct, check_noncentered, with_aliases
 from latentmundlak.arguments import (
     as_dict,
@@ -49,12 +49,18 @@ from latentmundlak.results import cross_validation, effects, printing, specifica
 from latentmundlak.results.description import description_table
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.hypotheses import hypotheses_table
+from latentmundlak.results.paper.wording import Subject
 from latentmundlak.results.prediction import Prediction
 from latentmundlak.results.robust import robust_by
 from latentmundlak.results.table import Table
+from latentmundlak.results.variances import variances_table
 from latentmundlak.sampling import with_pymc
 from latentmundlak.sampling.settings import seed_of, settings_of
 
+if TYPE_CHECKING:
+    from latentmundlak.results.paper.formats import Report
+
+_EFFECT_OPTIONS = ("means", "at", "scale")
 _log = logging.getLogger("bambi")
 _MADE_FROM_RECIPE = {"recipe", "design", "data", "family", "table", "backend", "_plans", "_views", "_provenance"}
 
@@ -376,9 +382,58 @@ class Model(adapter.BambiModel):
         `hypothesis` is a text, a list of texts, or a dict of them by name. The names in it are rows of `summary`,
         in back-quotes if need be, and rows of `effects`, as in `within[x]`. `means`, `at` and `scale` go to `effects`.
         """
-        require_keywords("hypothesis()", options, ("prob", "robust", "means", "at", "scale"))
+        require_keywords("hypothesis()", options, ("prob", "robust", *_EFFECT_OPTIONS))
         fit = self.read(idata)
         return hypotheses_table(fit, hypothesis, options, prob, robust_by(fit, robust))
+
+    def variances(self, idata: xr.DataTree, prob: float = 0.95, *, robust: str | None = None) -> pd.DataFrame:
+        """The outcome's ICC, and its R² and variances within and between groups, on the link scale."""
+        fit = self.read(idata)
+        return variances_table(fit, prob, robust_by(fit, robust))
+
+    def check(self, idata: xr.DataTree) -> pd.DataFrame:
+        """The checks behind `SpecificationWarning`, and each estimate's sensitivity to the priors.
+
+        A row that is `flagged` has `advice`.
+        """
+        return checking.checks_table(self.read(idata), self._current_backend().model)
+
+    def report(
+        self,
+        idata: xr.DataTree,
+        prob: float = 0.95,
+        *,
+        exposures: Any = None,
+        labels: Mapping[str, str] | None = None,
+        digits: int | None = None,
+        robust: str | None = None,
+        **options: Any,
+    ) -> Report:
+        """A paper's table of the effects, the other coefficients and the variation, with its note.
+
+        `exposures` names the variables to lead with. `labels` maps columns and parameters to the words to show.
+        By default each row has enough `digits` to show its sd. `means`, `at` and `scale` go to `effects`.
+        """
+        from latentmundlak.results.paper.report import report_of
+
+        require_keywords("report()", options, ("prob", "exposures", "labels", "digits", "robust", *_EFFECT_OPTIONS))
+        return report_of(Subject(self.read(idata), prob, exposures, labels, robust, options), digits)
+
+    def plot_effects(
+        self,
+        idata: xr.DataTree,
+        prob: float = 0.95,
+        *,
+        exposures: Any = None,
+        labels: Mapping[str, str] | None = None,
+        robust: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """A Matplotlib figure of the effects, with a panel per exposure. The arguments are `report`'s."""
+        from latentmundlak.results.paper.figure import plot_effects
+
+        require_keywords("plot_effects()", options, ("prob", "exposures", "labels", "robust", *_EFFECT_OPTIONS))
+        return plot_effects(Subject(self.read(idata), prob, exposures, labels, robust, options))
 
     def describe(self, by: str | None = None) -> pd.DataFrame:
         """A row per variable: its level, its gaps, and how it varies within and between groups. It needs no fit.

@@ -73,7 +73,8 @@ def _with_outcome(formulas: Formulas, **changes: Any) -> Formulas:
 def still_placed(layers: list[Priors], old: Mapping[str, Slot], design: Design) -> list[Priors]:
     """The kept priors without those whose parameters are gone."""
     new = slots_of(design)
-    gone, addresses, dropped = _names(old) - _names(new), list(addresses_of(new.values())), []
+    gone, addresses = _names(old) - _names(new), list(addresses_of(new.values()))
+    dropped: list[str] = []
 
     def kept(layer: Priors) -> Priors:
         if isinstance(layer, Mapping):

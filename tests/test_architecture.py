@@ -22,7 +22,7 @@ STAGES = [
         "sampling",
     ),
     *("results", "recipe", "storage", "aliases", "backend", "deprecated", "fitting", "predicting", "prior_draws"),
-    *("provenance", "updating", "model", "interpret", "studies", "simulate", "__init__"),
+    *("provenance", "updating", "checking", "model", "interpret", "studies", "simulate", "__init__"),
 ]
 
 

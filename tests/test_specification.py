@@ -2,6 +2,7 @@
 
 import warnings
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
@@ -54,3 +55,33 @@ def test_a_binary_outcome_is_offered_only_its_first_value():
     assert error > 4 and "first observed y" in said and "latent" not in said
     error, said = lag_fit(f"{LAG} + first", data, **options)
     assert abs(error) < 3 and not said
+
+
+def test_check_lists_what_was_looked_for():
+    data = lm.load_data("wage_panel").assign(wage=lambda d: d["wage"] + d["exper"] * (d["nr"] % 5) / 20)
+    model = lm.Model("wage ~ exper + between(exper, gr=nr) + (1|nr)", data)
+    with pytest.warns(lm.SpecificationWarning, match="robust") as caught:
+        idata = model.fit(random_seed=1, progressbar=False)
+    table = model.check(idata)
+    narrow = table.loc["narrow intervals"].set_index("term")
+    ratio = model.summary(idata, robust="nr")["sd"] / model.summary(idata)["sd"]
+    np.testing.assert_allclose(narrow["statistic"], ratio[narrow.index], rtol=0.05)
+    assert narrow.loc["exper", "advice"] in [str(warning.message) for warning in caught]
+    assert not table.loc["prior sensitivity", "flagged"].any()
+
+
+@pytest.mark.parametrize(
+    ("prior", "is_flagged"), [("normal(0, 0.03)", True), ("normal(0, 30)", False), (lm.Prior("Flat"), False)]
+)
+def test_prior_sensitivity(prior, is_flagged):
+    """The intercept's prior applies at the mean of x, far from the reported intercept."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(2000, 1, 300)}).assign(y=lambda d: rng.normal(d["x"] - 2000))
+    model = lm.Model("y ~ x", data, priors={"x": prior})
+    idata = model.fit(random_seed=1, progressbar=False)
+    table = model.check(idata).loc["prior sensitivity"].set_index("term")
+    assert table.loc["x", "flagged"] == is_flagged
+    if is_flagged:
+        centred = lm.Model("y ~ x", data.assign(x=data["x"] - data["x"].mean()), priors={"x": prior})
+        idata = centred.compute_log_prior(centred.fit(random_seed=1, progressbar=False), inplace=False)
+        assert table.loc["x", "statistic"] == pytest.approx(float(az.psense(idata)["x"]), rel=0.15)

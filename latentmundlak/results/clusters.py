@@ -12,6 +12,8 @@ from latentmundlak.results.groupings import nested_in
 from latentmundlak.results.integration import at_modes, opened, separable
 from latentmundlak.results.quadrature import Quadrature
 
+_LEAST_SELECTED = 40
+
 
 class Clusters:
     """Effects of groups that are not nested in the clusters count as parameters.
@@ -37,7 +39,7 @@ class Clusters:
         self.quadrature = Quadrature(density, top, builder.units.rows, is_rough=most_rows is not None)
         self.total, self.size = top.size, top.size
         if most_rows is not None:
-            self.size = min(self.total, max(100, self.total * most_rows // design.sample.size))
+            self.size = min(self.total, max(_LEAST_SELECTED, self.total * most_rows // design.sample.size))
         self.index = np.linspace(0, self.total - 1, self.size).astype(int)
         self._selection = self.quadrature.selection(self.index) if self.size < self.total else None
 

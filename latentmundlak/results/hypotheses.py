@@ -38,16 +38,25 @@ def _labelled(hypotheses: Any) -> list[tuple[Any, str]]:
 
 def _row(text: str, names: "_Names", prob: float, robust: Robust | None) -> dict[str, float]:
     statement = hypothesis_syntax.read(text, names)
-    draws = statement.difference
+    with np.errstate(all="ignore"):
+        draws = statement.left - statement.right
     if not np.ndim(draws):
         raise ModelError(f"The hypothesis {text!r} names no parameter or effect.")
     if undefined := np.count_nonzero(~(np.abs(draws) < 1e150)):
         raise ModelError(f"The hypothesis {text!r} is undefined or overflows in {undefined} of {len(draws)} draws.")
-    draws = robust.widened(draws[None])[0] if robust else draws
+    is_ratio = names.options.get("scale") == "ratio" and not np.ndim(statement.right) and statement.left.min() > 0
+    shown, origin = (
+        (statement.left, statement.right) if is_ratio else (draws, 0.0)
+    )  # a ratio is treated as in `effects`
+    shown = robust.widened_one(shown, is_ratio) if robust else shown
+    numbers = {
+        name: value - origin * (name != "sd") for name, value in estimate(shown, prob, is_ratio=is_ratio).items()
+    }
+    draws = shown - origin
     # A point has no posterior probability, so an equality is judged by its interval.
     probability = {">": np.mean(draws > 0), "<": np.mean(draws < 0)}.get(statement.relation, np.float64("nan"))
     with np.errstate(divide="ignore"):
-        return {**estimate(draws, prob), "probability": probability, "evidence_ratio": probability / (1 - probability)}
+        return {**numbers, "probability": probability, "evidence_ratio": probability / (1 - probability)}
 
 
 def effect_names(fit: Fit, effects: list[Effect]) -> list[str]:

@@ -37,7 +37,8 @@ class Names(Protocol):
 
 @dataclass(frozen=True)
 class Statement:
-    difference: Any  # the left side less the right
+    left: Any
+    right: Any  # zero if there is no comparison
     relation: str  # >, <, = or nothing
 
 
@@ -53,15 +54,14 @@ class _Reader:
         self.text, self.names, self.position, self.depth = text, names, 0, 0
 
     def statement(self) -> Statement:
-        value = self._sum()
-        if relation := self._take(*_RELATIONS):
-            value = value - self._sum()
+        left, relation = self._sum(), self._take(*_RELATIONS)
+        right = self._sum() if relation else 0.0
         if self._skip() < len(self.text):
             is_second = self.text[self.position] in "<>="
             raise self._error(
                 "A hypothesis makes one comparison." if is_second else f"An operator must stand here. {_QUOTE_HINT}"
             )
-        return Statement(value, _RELATIONS.get(relation, ""))
+        return Statement(left, right, _RELATIONS.get(relation, ""))
 
     def _sum(self) -> Any:
         return self._chain(_SUMS, lambda: self._chain(_PRODUCTS, self._signed))

@@ -113,6 +113,9 @@ class Robust:
         means = draws.mean(axis=1, keepdims=True)
         return np.asarray(means + factors[:, None] * (draws - means))
 
+    def widened_one(self, draws: np.ndarray, is_ratio: bool = False) -> np.ndarray:
+        return np.asarray(np.exp(self.widened(np.log(draws)[None])[0]) if is_ratio else self.widened(draws[None])[0])
+
     def wald(self, draws: np.ndarray) -> dict[str, float]:
         """The test that these linearly independent quantities are all zero, with Hotelling's reference."""
         whitened = np.linalg.solve(np.linalg.cholesky(np.atleast_2d(np.cov(draws, ddof=0))), draws)

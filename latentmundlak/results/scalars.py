@@ -25,6 +25,7 @@ class Scalar:
     draws: np.ndarray  # one chain after another
     slot: Slot | None
     bounds: Bounds
+    is_scale: bool = False  # a group or residual sd
 
 
 def scalar_names(fit: Fit) -> list[str]:
@@ -39,7 +40,7 @@ def scalar_names(fit: Fit) -> list[str]:
 
 
 def scalars_of(fit: Fit) -> list[Scalar]:
-    owners = {parameter.name: (parameter.slot, _bounds(parameter)) for parameter in fit.table.parameters}
+    owners: dict[str, tuple[Any, ...]] = {p.name: (p.slot, _bounds(p), p.is_scale) for p in fit.table.parameters}
     for block in fit.design.blocks:
         owners |= {fit.table.naming.of(name): (fit.table.slots[block.name], (-1, 1)) for name in block.pair_names()}
     found = []
@@ -60,8 +61,12 @@ def _bounds(parameter: Any) -> Bounds:
     return max(float(np.min(lower)), 0 if parameter.is_scale else -np.inf), float(np.max(upper))
 
 
-def estimate(draws: np.ndarray, prob: float, bounds: Bounds = UNBOUNDED) -> dict[str, float]:
-    """The columns that the tables share. Only a robust interval can pass the bounds."""
-    lower, upper = np.clip(array_stats.hdi(draws, prob), *bounds)
+def estimate(draws: np.ndarray, prob: float, bounds: Bounds = UNBOUNDED, is_ratio: bool = False) -> dict[str, float]:
+    """The columns that the tables share. Only a robust interval can pass the bounds.
+
+    A ratio's interval is that of its logarithm, so that it excludes 1 just where the link scale's excludes 0.
+    """
+    ends = np.exp(array_stats.hdi(np.log(draws), prob)) if is_ratio else array_stats.hdi(draws, prob)
+    lower, upper = np.clip(ends, *bounds)
     stem = f"hdi{100 * prob:g}"
     return {"mean": draws.mean(), "sd": draws.std(ddof=1), f"{stem}_lb": lower, f"{stem}_ub": upper}

@@ -13,8 +13,8 @@ from matplotlib.ticker import MaxNLocator
 
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.results.effects import PER_UNIT
+from latentmundlak.results.style import BLUE, FAINT, INK, MUTED, VERMILION, chosen, tidy, wrapped
 from latentmundlak.studies.quantities import BIASED, NOT_CONVERGED
-from latentmundlak.studies.style import BLUE, FAINT, INK, MUTED, VERMILION, chosen, literal, tidy
 from latentmundlak.studies.truth import true_value, truth_of
 
 MOST_COLUMNS, MOST_DEFAULT_PANELS = 3, 9
@@ -30,24 +30,31 @@ def plot(
     if not isinstance(truth, pd.DataFrame):
         _check_names(values, kinds)
     shown = _default_panels(kinds, values) if quantities is None else chosen(quantities, kinds, "quantity")
-    estimators = list(dict.fromkeys(table["estimator"]))
+    estimators = [wrapped(name, 28) for name in dict.fromkeys(table["estimator"])]
+    headings = [wrapped(_TITLES.get(quantity, quantity), 28) for quantity in shown]
     columns = 2 if len(shown) == 4 else min(len(shown), MOST_COLUMNS)
     rows = math.ceil(len(shown) / columns)
-    width = max(3.3 * columns + 0.3 + 0.08 * max(len(str(name)) for name in estimators), 5.5)
-    size = (width, rows * (0.44 * len(estimators) + 0.75) + 0.4 + 0.35 * bool(title))
+    width = max(3.3 * columns + 0.3 + 0.09 * max(len(line) for name in estimators for line in name.split("\n")), 5.5)
+    title = title and wrapped(title, int(9 * width))
+    panel = max(0.44, 0.19 * _lines(estimators) + 0.06) * len(estimators) + 0.55 + 0.2 * _lines(headings)
+    size = (width, rows * panel + 0.4 + (0.13 + 0.22 * _lines([title]) if title else 0))
     figure, grid = plt.subplots(rows, columns, figsize=size, sharey=True, squeeze=False, layout="constrained")
     figure.get_layout_engine().set(wspace=0.05)
-    for axes, quantity in zip(grid.flat, shown, strict=False):
+    for axes, quantity, heading in zip(grid.flat, shown, headings, strict=False):
         _panel(axes, table[table["quantity"] == quantity], values)
-        axes.set_title(literal(_TITLES.get(quantity, quantity)), loc="left", fontsize=11, fontweight="bold", color=INK)
+        axes.set_title(heading, loc="left", fontsize=11, fontweight="bold", color=INK)
     for axes in grid.flat[len(shown) :]:
         axes.remove()
-    grid[0, 0].set_yticks(range(len(estimators)), map(literal, estimators))
+    grid[0, 0].set_yticks(range(len(estimators)), estimators)
     grid[0, 0].set_ylim(len(estimators) - 0.5, -0.5)
     figure.legend(handles=_key(bool(values)), loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     if title:
-        figure.suptitle(literal(title), fontsize=12, color=INK)
+        figure.suptitle(title, fontsize=12, color=INK)
     return figure
+
+
+def _lines(labels: list[str]) -> int:
+    return max(label.count("\n") for label in labels) + 1
 
 
 def _check_names(truth: Mapping[str, float], kinds: Mapping[str, str]) -> None:

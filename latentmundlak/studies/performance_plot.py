@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from latentmundlak.results.effects import PER_UNIT
-from latentmundlak.studies.style import BLUE, GREEN, INK, MUTED, ORANGE, PURPLE, SKY, VERMILION, chosen, literal, tidy
+from latentmundlak.results.style import BLUE, GREEN, INK, MUTED, ORANGE, PURPLE, SKY, VERMILION, chosen, literal, tidy
 
 _TITLES = {
     "bias": "Bias",

@@ -1,5 +1,6 @@
 """What the figures share."""
 
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,11 @@ BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY = "#0072b2", "#d55e00", "#009e73", "
 def literal(text: object) -> str:
     """Matplotlib would read what stands between two dollar signs as mathematics."""
     return str(text).replace("$", r"\$")
+
+
+def wrapped(text: object, width: int) -> str:
+    """A label in lines that a figure has room for."""
+    return literal(textwrap.fill(str(text), width, break_on_hyphens=False))
 
 
 def tidy(axes: Any, hidden: Iterable[str] = ("top", "right")) -> None:
