@@ -176,3 +176,17 @@ def test_coverage_under_serial_correlation(groups, most):
         table = model.summary(idata, robust="g", kind="stats").loc[["x", "between(x, gr=g)"]]
         covered.append((table["hdi95_lb"] < [1, 0]) & (table["hdi95_ub"] > [1, 0]))
     assert all(0.91 <= coverage <= most for coverage in np.mean(covered, axis=0))
+
+
+def test_a_weakly_measured_mean_keeps_its_sd_when_the_model_is_right():
+    ratios = []
+    for seed in range(8):
+        rng, g = np.random.default_rng(seed), np.repeat(np.arange(200), 4)
+        mean, intercept = rng.normal(0, 1, 200)[g], rng.normal(0, 0.5, 200)[g]
+        x = rng.binomial(1, expit(mean))
+        model, idata = fitted(
+            "y ~ x + latent(x, gr=g) + (1|g)", pd.DataFrame({"g": g, "x": x, "y": rng.normal(x + mean + intercept)})
+        )
+        options = {"var_names": "latent(x, gr=g)", "kind": "stats"}
+        ratios.append((model.summary(idata, robust="g", **options) / model.summary(idata, **options))["sd"].item())
+    assert np.mean(ratios) == pytest.approx(1, abs=0.15)

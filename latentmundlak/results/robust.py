@@ -91,7 +91,9 @@ class Robust:
             mixed = (at_probes[:, :-1] - at_probes[:, -1:] - values[:, :-1] + values[:, -1:]) / _STEP**2
             others = mixed - curvatures[:, None] * (probes @ direction) / len(direction)
             taken += weight * np.square(others).sum()
-        return float(min(taken / information, 1))
+        # Outside a linear model, curvatures also scatter with either sign, which is no sign of leverage.
+        agreement = curvatures.sum() / (np.abs(curvatures).sum() + 1e-300)
+        return float(min(agreement**2 * taken / information, 1))
 
     @cached_property
     def _probes(self) -> tuple[np.ndarray, float, np.ndarray]:
