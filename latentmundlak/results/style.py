@@ -1,5 +1,6 @@
 """What the figures share."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -18,8 +19,9 @@ def literal(text: object) -> str:
 
 
 def wrapped(text: object, width: int) -> str:
-    """A label in lines that a figure has room for."""
-    return literal(textwrap.fill(str(text), width, break_on_hyphens=False))
+    """A label in lines that a figure has room for. A long name breaks after an underscore or a colon."""
+    parted = re.sub(r"(?<=[_:])(?=\w)", "\v", " ".join(str(text).split()))
+    return literal(textwrap.fill(parted, width, break_on_hyphens=False, replace_whitespace=False).replace("\v", ""))
 
 
 def tidy(axes: Any, hidden: Iterable[str] = ("top", "right")) -> None:
