@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from invention import invented_posterior
 from matplotlib.figure import Figure
+from matplotlib.image import imread
 from scipy.special import expit
 
 import latentmundlak as lm
@@ -22,6 +24,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::latentmundlak.ConvergenceWarning"),
 ]
 LATENT = "latent(X, gr=id)"
+OWN_LAG = "lag(within(Y, gr=id, latent=True), gr=id, time=t)"
 QUICK = {"draws": 50, "tune": 200, "chains": 2, "random_seed": 1, "progressbar": False}
 
 
@@ -43,21 +46,9 @@ def families(groups=30):
     )
 
 
-def invented(formula, data=None, **kwargs):
-    """A model with arbitrary draws. Prediction is arithmetic on draws, so they need not be a posterior."""
-    model, rng = lm.Model(formula, families() if data is None else data, **kwargs), np.random.default_rng(2)
-    dims = {p.name: p.dims for p in model.table.parameters}
-    sizes = {p.name: p.shape for p in model.table.parameters}
-    for name, output in model.plan(True).outputs.items():
-        if output.unit is not None and not output.is_offset:
-            dims[name], sizes[name] = output.dims, (output.unit.size,)
-    for name in (name for block in model.design.blocks for name in block.pair_names()):
-        dims[name], sizes[name] = (), ()
-    draws = {name: (("chain", "draw", *dims[name]), rng.uniform(0.2, 0.9, (2, 20, *sizes[name]))) for name in dims}
-    coords = {dim: model.table.coordinate(dim) for dim in model.table.dims() if any(dim in d for d in dims.values())}
-    coords |= {"chain": [0, 1], "draw": np.arange(20)}
-    observed = xr.Dataset(coords={"__obs__": np.arange(len(model.data))})
-    return model, xr.DataTree.from_dict({"posterior": xr.Dataset(draws, coords), "observed_data": observed})
+def invented(formula, data=None, values=None, **kwargs):
+    model = lm.Model(formula, families() if data is None else data, **kwargs)
+    return model, invented_posterior(model, values=values)
 
 
 def mean(idata, name):
@@ -74,9 +65,11 @@ def fitted():
     return model, model.fit(**QUICK)
 
 
-@pytest.mark.parametrize("name", bambi.interpret.__all__)
+@pytest.mark.parametrize("name", [name for name in bambi.interpret.__all__ if name != "Result"])
 def test_signatures_are_bambis(name):
-    assert inspect.signature(getattr(interpret, name)) == inspect.signature(getattr(bambi.interpret, name))
+    *ours, added = inspect.signature(getattr(interpret, name)).parameters.values()
+    assert ours == list(inspect.signature(getattr(bambi.interpret, name)).parameters.values())
+    assert added.name == "include_group_specific"
 
 
 @pytest.mark.parametrize(
@@ -107,12 +100,105 @@ def test_the_slope_of_the_exposure_is_the_within_effect(fitted, conditional):
 
 
 @pytest.mark.parametrize("label", [float, str, lambda i: pd.Timestamp("2020-01-01") + pd.Timedelta(days=i)])
-def test_a_group_at_its_default_is_a_fitted_one(label):
+def test_a_grid_describes_the_typical_group_unless_asked(label):
     data = families()
     model, idata = invented(f"Y ~ X + {LATENT} + (1|id)", data.assign(id=data.id.map(label)))
-    table, draws = interpret.predictions(model, idata, {"X": [-1.0, 2.0]}).summary, idata.posterior
-    level = draws["Intercept"] + draws[LATENT] * draws["X_latent|id"][..., 0] + draws["1|id"][..., 0]
-    np.testing.assert_allclose(table.estimate, float(level.mean()) + mean(idata, "X") * np.array([-1, 2]))
+    draws, first = idata.posterior, {"id": [data.id.map(label)[0]]}
+    typical = draws["Intercept"] + draws[LATENT] * draws["X_Intercept"]
+    without = draws["Intercept"] + draws[LATENT] * draws["X_latent|id"][..., 0]
+    own = without + draws["1|id"][..., 0]
+    for named, includes, level in [({}, None, typical), ({}, True, own), (first, None, own), (first, False, without)]:
+        table = interpret.predictions(
+            model, idata, {"X": [-1.0, 2.0], **named}, include_group_specific=includes
+        ).summary
+        np.testing.assert_allclose(table.estimate, float(level.mean()) + mean(idata, "X") * np.array([-1, 2]))
+        assert ("id" in table) == (level is not typical)
+
+
+def test_a_plain_formula_has_a_typical_group_on_request():
+    model, idata = invented("Y ~ X + (X|id)")
+    np.testing.assert_allclose(
+        slope(model, idata, "X", conditional={"Z": 0.0}, include_group_specific=False), mean(idata, "X")
+    )
+    with pytest.raises(lm.ModelError, match="include_group_specific="):
+        interpret.predictions(model, idata, "X", include_group_specific="no")
+
+
+def test_the_typical_group_has_average_means_and_lags():
+    values = {"Intercept": 1, "within(X, gr=id)": 2, "between(X, gr=id)": 3, "me(Xbar, se, gr=id)": 4, OWN_LAG: 0.5}
+    values["lag(Z, gr=id, time=t)"] = 5
+    with pytest.warns(UserWarning, match="Dropped"):
+        model, idata = invented(
+            f"Y ~ {' + '.join(list(values)[1:])} + (1 + within(X, gr=id)|id)", values=values, dropna=True
+        )
+    rows, lagged = model.data, families().query("t < 3").Z.mean()
+    table = interpret.predictions(model, idata, {"X": [0.0, 1.0], "t": [2.0]}).summary
+    expected = 1 + 2 * (table.X - rows.X.mean()) + 3 * rows.X.mean() + 4 * rows.Xbar.mean() + 5 * lagged
+    np.testing.assert_allclose(table.estimate, expected)
+
+
+@pytest.mark.parametrize("mean_term", ["latent", "between"])
+def test_naming_one_level_leaves_the_finer_typical_and_brings_the_coarser(mean_term):
+    data, term = families().assign(school=lambda d: d.index // 20), f"{mean_term}(X, gr=id)"
+    values = {"Intercept": 0, term: 2, f"{mean_term}(X, gr=school)": 0, "1|id": 10, "1|school": np.arange(6)}
+    if mean_term == "latent":
+        values |= {"X_latent|id": data.groupby("id").X.mean(), "X_latent|school": data.groupby("school").X.mean()}
+    model, idata = invented(f"Y ~ {term} + {mean_term}(X, gr=school) + (1|id) + (1|school)", data, values)
+    table = interpret.predictions(model, idata, {"school": [1, 4]}).summary
+    np.testing.assert_allclose(table.estimate, 2 * data.groupby("school").X.mean()[[1, 4]] + [1, 4])
+    table = interpret.predictions(model, idata, {"id": [0, 400]}).summary
+    np.testing.assert_allclose(table.estimate, 2 * data.groupby("id").X.mean()[[0, 400]] + 10 + [0, 4])
+
+
+@pytest.mark.parametrize("conditional", [None, "Z", {"id": [0, 1]}])
+@pytest.mark.parametrize("term", [LATENT, "between(X, gr=id)"])
+def test_a_mean_beside_a_latent_centred_lag_agrees_with_effects(term, conditional):
+    model, idata = invented(f"Y ~ X + Z + {term} + {OWN_LAG} + (1|id)")
+    expected = model.effects(idata).loc["contextual", "mean"]
+    np.testing.assert_allclose(
+        slope(model, idata, term, conditional=conditional, average_by="all"), expected, rtol=1e-6
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+@pytest.mark.parametrize("conditional", [None, "X"])
+@pytest.mark.parametrize("term", ["lag(Z, gr=id, time=t)", OWN_LAG, "between(Z, gr=id)", "me(Z, se)"])
+def test_other_terms_are_varied_by_name(term, conditional):
+    model, idata = invented(f"Y ~ X + {term} + (1|id)", dropna=True)
+    table = interpret.comparisons(model, idata, {term: [1, 3]}, conditional, average_by="all").summary
+    np.testing.assert_allclose(table.estimate, 2 * mean(idata, term))
+
+
+@pytest.mark.parametrize(("comparison", "less"), [("ratio", 0), ("lift", 1)])
+def test_an_averaged_ratio_is_the_ratio_of_the_averages(comparison, less):
+    model, idata = invented("B ~ X + Z", family="bernoulli")
+    low, high = (model.predict(idata, data=families().assign(X=x), inplace=False).posterior["p"] for x in (-3, 1))
+    table = interpret.comparisons(model, idata, {"X": [-3, 1]}, comparison=comparison, average_by="all").summary
+    np.testing.assert_allclose(table.estimate, (high.mean("__obs__") / low.mean("__obs__")).mean() - less)
+    assert list(table.estimate_type) == [comparison]
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"), [("zero_inflated_poisson", 0.25 * 2), ("hurdle_poisson", 0.25 * 2 / (1 - np.exp(-2)))]
+)
+def test_the_mean_counts_the_zeros(family, expected):
+    model, idata = invented("k ~ X", values={"Intercept": np.log(2), "psi": 0.25}, family=family)
+    np.testing.assert_allclose(interpret.predictions(model, idata, {"X": [0.0]}).summary.estimate, expected)
+    np.testing.assert_allclose(interpret.predictions(model, idata, {"X": [0.0]}, target="mu").summary.estimate, 2)
+
+
+def test_intervals_are_those_of_the_tables():
+    assert "lower_2.5%" in interpret.predictions(*invented(f"Y ~ {LATENT}"), LATENT).summary
+
+
+def test_a_saved_plot_names_the_outcome_and_keeps_its_legend(tmp_path):
+    plot = interpret.plot_predictions(*invented(f"Y ~ X + {LATENT}"), {"X": None, LATENT: [-1.0, 1.0]})
+    figure = Figure()
+    with warnings.catch_warnings(action="ignore"):
+        plot.save(tmp_path / "plot.png").on(figure).plot()
+    pixels = imread(tmp_path / "plot.png")[..., :3]
+    assert figure.axes[0].get_ylabel() == "Y"
+    assert (pixels[:, [0, -1]] == 1).all() and (pixels[[0, -1]] == 1).all()
 
 
 def test_the_default_of_a_nested_group_is_a_combination_that_exists():
@@ -186,12 +272,12 @@ def test_the_slope_of_a_noisy_measurement_is_attenuated():
     [
         ("Y ~ X + I(Z**2) + flag", "gaussian", {"Z", "flag"}),
         (lm.bf("Y ~ a * exp(X)", "a ~ Z", nl=True), "gaussian", {"Z"}),
-        (lm.bf(f"Y ~ X + {LATENT}") + lm.bf("X ~ Z + (1|id)"), "gaussian", {"Z", "id"}),
+        (lm.bf(f"Y ~ X + {LATENT}") + lm.bf("X ~ Z + (1|id)"), "gaussian", {"Z"}),
         ("Y | se(se) ~ X", "gaussian", {"se"}),
         ("k | trials(n) ~ X", "binomial", {"n"}),
         ("p(k, n) ~ X", "binomial", {"n"}),
-        ("Y ~ X + B + latent(B, gr=id)", "gaussian", {"B", "id"}),
-        ("Y ~ X + lag(within(Y, gr=id, latent=True), gr=id, time=t) + (1|id)", "gaussian", {"Y", "id", "t"}),
+        ("Y ~ X + B + latent(B, gr=id)", "gaussian", {"B"}),
+        ("Y ~ X + lag(within(Y, gr=id, latent=True), gr=id, time=t) + (1|id)", "gaussian", {"Y", "t"}),
     ],
 )
 def test_grids_hold_every_column_that_is_read(formula, family, columns):
@@ -202,9 +288,10 @@ def test_grids_hold_every_column_that_is_read(formula, family, columns):
 
 
 @pytest.mark.parametrize("values", [[0, 1], [0.0, 1.0], [False, True], ["no", "yes"]])
-def test_a_binary_exposure_is_compared_at_its_two_values(values):
+@pytest.mark.parametrize("term", ["latent(B, gr=id)", "between(B, gr=id)", LATENT])
+def test_a_binary_column_is_compared_at_its_two_values(values, term):
     data = families().assign(B=lambda d: np.array(values)[d.B.astype(int)])
-    model, idata = invented("Y ~ B + latent(B, gr=id) + (1|id)", data)
+    model, idata = invented(f"Y ~ B + {term} + (1|id)", data)
     table = interpret.comparisons(model, idata, "B", average_by="all").summary
     np.testing.assert_allclose(table.estimate, mean(idata, "B"))
 
@@ -219,12 +306,12 @@ def test_an_aliased_mean_is_found():
     ("conditional", "message"),
     [
         ("latent(X, gr=ID)", "Did you mean"),
-        ({LATENT: [0.0], "id": [-1]}, "fitted groups only"),
+        ({LATENT: [0.0], "latent(X, gr=id, scale='sd')": [1.0]}, "the same latent value"),
         ({"latent(B, gr=id, scale='response')": [1.5]}, "cannot be 1.5"),
     ],
 )
 def test_refusals(conditional, message):
-    model, idata = invented(f"Y ~ {LATENT} + latent(B, gr=id, scale='response')")
+    model, idata = invented(f"Y ~ {LATENT} + Z:latent(X, gr=id, scale='sd') + latent(B, gr=id, scale='response')")
     with pytest.raises(lm.ModelError, match=message):
         interpret.predictions(model, idata, conditional)
 

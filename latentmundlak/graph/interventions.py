@@ -29,6 +29,7 @@ class Intervention:
     shifts: Mapping[str, np.ndarray] = field(default_factory=dict)  # added to such terms, or to within()
     true_values: Mapping[str, Node] = field(default_factory=dict)  # by variable
     latent_means: Mapping[tuple[str, GroupKey, str], Node] = field(default_factory=dict)  # by variable, group and scale
+    group_effects: Mapping[GroupKey, Node] = field(default_factory=dict)  # for all of a grouping's
 
     def __or__(self, other: "Intervention") -> "Intervention":
         return Intervention(*({**getattr(self, part.name), **getattr(other, part.name)} for part in fields(self)))
@@ -93,12 +94,13 @@ class MovedSample(Sample):
 class Intervened(Builder):
     """Takes every unknown from `base`, so that two interventions on one builder differ in nothing else.
 
-    A latent-centred lag keeps its deviation, as any lag keeps its value.
+    A latent-centred lag keeps its deviation, as any lag keeps its value. With `moves_levels` it is instead taken from
+    the level that the series has under the intervention.
     """
 
-    def __init__(self, base: Builder, intervention: Intervention) -> None:
+    def __init__(self, base: Builder, intervention: Intervention, moves_levels: bool = False) -> None:
         vars(self).update(vars(base))
-        self.base, self.intervention = base, intervention
+        self.base, self.intervention, self.moves_levels = base, intervention, moves_levels
         self.sample, self.built = MovedSample(base.sample, intervention), {}
 
     def training(self) -> Builder:
@@ -112,7 +114,7 @@ class Intervened(Builder):
         return replace(measured, rows=self.sample.rows(measured.rows.selected))
 
     def group_effect(self, term: GroupTerm, element: tuple[int, int]) -> Node:
-        return self.base.group_effect(term, element)
+        return self.intervention.group_effects.get(term.group) or self.base.group_effect(term, element)
 
     def given_earlier(self, owner: GroupTerm | Variable, element: tuple[int, int] = (0, 0)) -> tuple[Node, Node]:
         return self.base.given_earlier(owner, element)
@@ -132,11 +134,7 @@ class Intervened(Builder):
         return self.base.latent_mean(variable, group, scale)
 
     def group_part(self, variable: Variable, group: GroupKey) -> Node:
-        return self.base.group_part(variable, group)
-
-    def moved_group_part(self, variable: Variable, group: GroupKey) -> Node:
-        """The level about which the variable's series would vary under the intervention."""
-        return super().group_part(variable, group)
+        return super().group_part(variable, group) if self.moves_levels else self.base.group_part(variable, group)
 
     def lagged_deviation(self, variable: Variable, lag: Special) -> Node:
         return self._set_lag(lag) or self.base.lagged_deviation(variable, lag)

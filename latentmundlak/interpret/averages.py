@@ -16,7 +16,10 @@ from latentmundlak.interpret.proxy import Proxy
 
 
 def averaging_arguments(proxy: Proxy, given: dict[str, Any]) -> dict[str, Any]:
-    """Extends the last function that Bambi applies to the draws: the slope, or else the transform."""
+    """Extends the last function that Bambi applies to the draws: the slope, or else the transform.
+
+    A ratio is that of the two averages.
+    """
     by = given["average_by"]
 
     def then_averaged(function: Callable[..., xr.DataArray]) -> Callable[..., xr.DataArray]:
@@ -24,6 +27,13 @@ def averaging_arguments(proxy: Proxy, given: dict[str, Any]) -> dict[str, Any]:
 
     if "slope" in given:
         return {"slope": then_averaged(adapter.slope_function(given["slope"]))}
+    if (name := given.get("comparison")) in ("ratio", "lift"):
+
+        def compare(reference: xr.DataArray, contrast: xr.DataArray) -> xr.DataArray:
+            return _averaged(contrast, proxy, by) / _averaged(reference, proxy, by) - (name == "lift")
+
+        compare.__name__ = name
+        return {"comparison": compare}
     transforms, key = given["transforms"] or {}, adapter.transform_key(proxy, given["target"])
     return {"transforms": {**transforms, key: then_averaged(transforms.get(key, lambda draws: draws))}}
 

@@ -26,7 +26,7 @@ def grid_columns(design: Design, draws_response: bool) -> list[str]:
 def grid_source(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> pd.DataFrame:
     """The data, changed so that Bambi's defaults (a float's mean, otherwise the mode) are values that can occur."""
     frame = design.sample.frame.copy(deep=False)
-    keys = [_key_columns(design, key) for key in _group_keys(design)]
+    keys = [key_columns(design, key) for key in group_keys(design)]
     labels = list(dict.fromkeys(name for key in keys for name in key if name in frame))
     for name in design.columns():
         column = frame[name]
@@ -59,12 +59,11 @@ def step_for(data: pd.DataFrame, focal: list[Any], default: float) -> float:
 
 
 def binary_levels(design: Design, name: str) -> list[float] | None:
-    """The two numbers of a binary latent variable. Bambi would compare others, such as -1 and 1."""
-    variable = design.variables.get(name)
-    if variable is None or variable.coding.shape != "binary" or name not in design.sample.frame:
+    """The two numbers of a column that has no others. Bambi would compare values that cannot occur."""
+    if design.is_plain or name not in design.sample.frame or design.sample.frame[name].dtype.kind not in "iuf":
         return None
-    column = design.sample.frame[name]
-    return sorted(column.dropna().unique().tolist()) if column.dtype.kind in "iuf" else None
+    values = design.sample.frame[name].dropna().unique()
+    return sorted(values.tolist()) if len(values) == 2 else None
 
 
 def check_varied(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> None:
@@ -78,7 +77,7 @@ def check_varied(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> No
         if lags and _uses(lags, name) == _uses(expressions, name):
             raise ModelError(
                 f"{lags[0]} reads an earlier row, so varying {name!r} at one time changes nothing. "
-                f"Add {lags[0].time!r} to conditional=."
+                f"Add {lags[0].time!r} to conditional=, or vary {str(lags[0])!r}."
             )
         if means and _uses(means, name) == _uses(expressions, name):
             raise ModelError(
@@ -117,11 +116,11 @@ def _values(design: Design) -> set[str]:
     return {str(lazy) for variable in design.variables.values() for lazy in variable.expressions()}
 
 
-def _group_keys(design: Design) -> list[GroupKey]:
+def group_keys(design: Design) -> list[GroupKey]:
     return [*design.groups(), *(special.group for special in _specials(design) if special.group)]
 
 
-def _key_columns(design: Design, key: GroupKey) -> list[str]:
+def key_columns(design: Design, key: GroupKey) -> list[str]:
     factors = design.sample.factors
     return [name for part in key for name in (column_names(factors[part]) if part in factors else [part])]
 

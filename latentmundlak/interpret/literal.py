@@ -30,8 +30,3 @@ def with_escaped_values(argument: Any) -> Any:
         return [*map(escaped, values)] if has_text else values
 
     return {name: convert(v) for name, v in argument.items()} if isinstance(argument, Mapping) else argument
-
-
-def with_escaped_names(plot: Any, fig_kwargs: Mapping[str, Any] | None) -> Any:
-    """A label that the user wrote stays as it is."""
-    return plot.label(color=escaped, **({} if (fig_kwargs or {}).get("xlabel") else {"x": escaped}))

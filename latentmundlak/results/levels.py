@@ -38,14 +38,13 @@ def levels_of(fit: Fit, variable: Variable) -> list[GroupKey]:
     keys = [effect.group for _, linear in variable.linear_predictors() for effect in linear.effects]
     keys += [s.group for s in moves.outermost_specials(variable.expressions()) if s.group and s.kind != "lag"]
     found: list[GroupKey] = []
-    for key in sorted(dict.fromkeys(keys), key=lambda key: -sample.grouping(key).size):
-        found += [key] * (not any(sample.grouping(key).is_same(sample.grouping(other)) for other in found))
+    for key in sample.finest_first(dict.fromkeys(keys)):
+        found += [key] * (not any(sample.are_same(key, other) for other in found))
     return found
 
 
 def level_named(fit: Fit, levels: list[GroupKey], group: GroupKey) -> GroupKey | None:
-    grouping = fit.design.sample.grouping
-    return next((key for key in levels if group and grouping(key).is_same(grouping(group))), None)
+    return next((key for key in levels if group and fit.design.sample.are_same(key, group)), None)
 
 
 def level_variances(fit: Fit, variable: Variable | None = None) -> dict[GroupKey | None, LevelVariance]:

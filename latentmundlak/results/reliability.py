@@ -136,7 +136,7 @@ def _of_latent_mean(fit: Fit, variable: Variable, group: GroupKey) -> Reliabilit
         return None
     fixed = form.pop(ONE, ZERO)
     others = seen.other_levels()
-    signal, centre, *variances = _averages(fit, [add_all(map(square, form.values())), fixed, *(v for _, v in others)])
+    signal, *variances = _averages(fit, [add_all(map(square, form.values())), *(v for _, v in others)])
     if coding.is_gaussian and moves.link_of(variable).name == "identity":
         residual, inertia = _averages(
             fit, [square(builder.residual_sd(variable)), autoregression_of(builder, variable)]
@@ -146,7 +146,7 @@ def _of_latent_mean(fit: Fit, variable: Variable, group: GroupKey) -> Reliabilit
         if (errors := seen.measured.measurement_se) is not None:
             noise.append((np.bincount(seen.groups, np.square(errors[seen.seen] * seen.weights)), np.ones(fit.size)))
     elif coding.builtin in ("bernoulli", "binomial", "poisson"):
-        signal, variances, residual = _on_response_scale(variable, centre, signal, variances)
+        signal, variances, residual = _on_response_scale(variable, _averages(fit, [fixed])[0], signal, variances)
         noise = [(1 / seen.sizes, residual)]
     else:
         return None
@@ -196,10 +196,10 @@ def _of_observed_mean(fit: Fit, x: np.ndarray, group: GroupKey) -> float:
         *fit.design.groups(),
         *(s.group for s in moves.written_specials(fit.design) if s.kind == "between" and s.group),
     ]
-    own, groupings = sample.grouping(group), [sample.grouping(group)]
-    for other in map(sample.grouping, dict.fromkeys(keys)):
-        if own.parent_codes(other) is None and other.size < sample.size and not any(map(other.is_same, groupings)):
-            groupings.append(other)
+    levels = [group]
+    for key in (key for key in keys if not sample.nests(group, key) and sample.grouping(key).size < sample.size):
+        levels += [key] * (not any(sample.are_same(key, other) for other in levels))
+    own, groupings = sample.grouping(group), [sample.grouping(key) for key in levels]
     # Each grouping's variance of means is a known mixture of all the groupings' variances and the rows'.
     observed = [grouping.means(x).var(ddof=1) for grouping in groupings]
     mixture = [

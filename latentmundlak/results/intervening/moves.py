@@ -92,11 +92,12 @@ def with_columns(builder: Builder, columns: Mapping[str, Any], is_set: bool) -> 
         if (variable.spec.has_true_value or variable.spec.is_centred) and plain.touches(
             variable.spec.response.expression
         ):
-            true_values[variable.name] = _true_value(builder, variable, MovedSample(builder.sample, plain), is_set)
+            true_values[variable.name] = true_value_at(builder, variable, MovedSample(builder.sample, plain), is_set)
     return Intervention(columns, true_values=true_values)
 
 
-def _true_value(builder: Builder, variable: Variable, moved: Sample, is_set: bool) -> Node:
+def true_value_at(builder: Builder, variable: Variable, moved: Sample, is_set: bool = True) -> Node:
+    """Where `moved` has a gap, a true value that is set stays as it was."""
     lazy, coding, old = variable.spec.response.expression, variable.coding, builder.true_value(variable)
     if coding.is_discrete_choice and coding.numeric_levels is None:
         assert coding.levels is not None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import or_
 
@@ -50,6 +50,7 @@ class Target:
     parameter: str | None
     exposures: dict[str, Exposure]
     stated: list[StatedMean]
+    _found: dict[tuple[object, ...], Slopes] = field(default_factory=dict, repr=False)
 
     @cached_property
     def name(self) -> str:
@@ -99,9 +100,9 @@ class Target:
             return {}
 
         def values(side: Intervention) -> Slopes:
-            builder, lag = Intervened(self.builder, side), self.variable.spec.own_lag
+            builder, lag = Intervened(self.builder, side, moves_levels=of_level), self.variable.spec.own_lag
             if of_level and lag is not None and lag.group is not None:
-                return {None: builder.moved_group_part(self.variable, lag.group)}
+                return {None: builder.group_part(self.variable, lag.group)}
             return {level: self.averages.located(node, builder) for level, node in self._values(builder, move).items()}
 
         low, high = values(move.low), values(move.high)
@@ -121,15 +122,19 @@ class Target:
             raise ModelError(f"{exposure.name} cannot move while the other terms made from its columns stay")
         if not any(map(contrast.move.high.touches, self.expressions)):
             raise ModelError(f"{listing(exposure.unfollowed)} was made from {exposure.name}; write that in the formula")
-        for term in self._terms():
-            exposure.check_smooth(term, contrast)
-        return self.slopes(contrast.move, of_level)
+        if (key := (exposure, contrast.label, of_level)) not in self._found:
+            for term in self._terms():
+                exposure.check_smooth(term, contrast)
+            self._found[key] = self.slopes(contrast.move, of_level)
+        return self._found[key]
 
     def contextual(self, exposure: Exposure, contrast: Contrast, mean: Mean, of_level: bool = False) -> Slopes:
         """The mean moves by one of its own units, and with it the means of all that is made from the exposure."""
-        own, rate = self.slopes(mean.move(contrast), of_level), mean.rate(contrast)
-        others = self._other_means(exposure, contrast, mean.group)
-        return own if rate is None else combined([(ONE, own), (rate, self.slopes(others, of_level))])
+        if (key := (mean, contrast.label, of_level)) not in self._found:
+            own, rate = self.slopes(mean.move(contrast), of_level), mean.rate(contrast)
+            others = self.slopes(self._other_means(exposure, contrast, mean.group), of_level)
+            self._found[key] = own if rate is None else combined([(ONE, own), (rate, others)])
+        return self._found[key]
 
     def _other_means(self, exposure: Exposure, contrast: Contrast, group: GroupKey) -> Move:
         sample, rates = self.builder.sample, []
@@ -270,7 +275,7 @@ def autoregression_of(builder: Builder, variable: Variable) -> Node:
 
 def is_within(builder: Builder, inner: GroupKey, outer: GroupKey) -> bool:
     """A stated mean may have no grouping."""
-    return inner == outer or bool(inner and outer and builder.units.group(inner).is_within(builder.units.group(outer)))
+    return inner == outer or bool(inner and outer and builder.sample.nests(inner, outer))
 
 
 def size_of(builder: Builder, group: GroupKey) -> int:
