@@ -115,7 +115,7 @@ def test_an_effect_that_has_no_slope_is_left_out_with_a_note(term):
 @pytest.mark.parametrize(("digits", "error"), [(1, 0.03), (2, 0.003)])
 def test_a_rounded_copy_is_still_the_exposure(digits, error):
     data = grouped_data(np.resize([4, 5], 30)).assign(score=lambda d: (d["x"] / 2).round(digits))
-    table = effects_at(f"y ~ score + {MEAN}", {"score": 2, MEAN: 3}, data)
+    table = invented_effects(f"y ~ score + {MEAN}", {"score": 2, MEAN: 3}, data)
     assert table["mean"].to_list()[:3] == pytest.approx([1, 3, 4], abs=error)
 
 
@@ -123,6 +123,14 @@ def test_a_copy_that_was_centred_in_its_groups_makes_the_mean_a_between_effect()
     data = grouped_data().assign(own=lambda d: d["x"] - d.groupby("g")["x"].transform("mean"))
     table = effects_at("y ~ own + between(x, gr=g)", {"own": 1, "between(x, gr=g)": 4}, data)
     assert table["mean"].to_list()[:3] == pytest.approx([1, 3, 4])
+
+
+@pytest.mark.parametrize("term", ["I(x**2)", "np.abs(x)", "I(d * k)", "np.sqrt(k)"])
+def test_an_expression_whose_columns_stand_nowhere_else_is_moved_as_a_whole(term):
+    model = lm.Model(f"y ~ {term} + between({term}, gr=g)", grouped_data().assign(x=lambda d: d["x"].round(1)))
+    values = {own.name: value for own, value in zip(model.design.outcome.predictors["mu"].slopes, (1, 3), strict=True)}
+    table = model.effects(invented_posterior(model, values=values))
+    assert table["mean"].to_list()[:3] == pytest.approx([1, 3, 4], rel=1e-5)
 
 
 def test_a_covariate_that_only_correlates_stays():

@@ -1,4 +1,4 @@
-"""A response's variance at each level: that which its predictors explain, and the rest. See docs/effects.md."""
+"""A response's variance at each level: that which its predictors explain, and the rest. See docs/mathematics.md."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How much of the variation in observed group means is real. docs/effects.md derives it."""
+"""How much of the variation in observed group means is real. docs/mathematics.md derives it."""
 
 from dataclasses import dataclass
 

@@ -105,7 +105,7 @@ class Changes:
             change = Change("within", target, exposure, contrast, finest, unit=contrast.unit, note=note_on(exposure))
             yield change.attempted(partial(target.within, exposure, contrast))
         for mean in (mean for mean in means.values() if mean.terms or mean.is_implied):
-            if has_rows or exposure.source is not None:
+            if has_rows or exposure.source is not None or target.reads_past(exposure):
                 note = f"at a fixed mean of {exposure.source.name}" if exposure.source else ""
                 for change in self._of_mean("contextual", target, exposure, mean):
                     yield replace(change, note=note).attempted(partial(self._contextual, change))

@@ -99,9 +99,8 @@ class Exposure:
     def _rates(self) -> dict[str, np.ndarray]:
         if self.values.shape[1] > 1:
             return {}
-        return moves.gradient(
-            self.builder.sample, self.expression, self.columns[:1] if len(self.columns) == 1 else self._private
-        )
+        names = self.columns if len(self.columns) == 1 else self._private
+        return moves.gradient(self.builder.sample, self.expression, names, may_turn=self._private == self.columns)
 
     @cached_property
     def contrasts(self) -> list[Contrast]:
@@ -112,17 +111,36 @@ class Exposure:
         if width > 1:
             return [Contrast(f"{self.name}[{index}]", np.eye(width)[index], step) for index in range(width)]
         is_movable = self.source is None and (self._rates or not self.columns)
-        move = Move(self._nudged(-step), self._nudged(step), 2 * step) if is_movable else None
+        move = self._move(step) if is_movable else None
         return [Contrast(self.name, np.ones(1), step, move)]
 
-    def _nudged(self, amount: float) -> Intervention:
+    def _move(self, step: float) -> Move:
         if not self.columns:
-            return moves.shifted(self.builder, self.expression, np.full((1, 1), amount))
+            low, high = (moves.shifted(self.builder, self.expression, np.full((1, 1), s)) for s in (-step, step))
+            return Move(low, high, 2 * step)
+        sides = [self._nudged(-step), self._nudged(step)]
+        if self._private == self.columns and not isinstance(self.expression, LazyVariable):
+            donors = self._donors(Move(Intervention(sides[0]), Intervention(sides[1]), 2 * step))
+            sides = [side | {name: side[name][donors] for name in self._rates} for side in sides]
+        low, high = (moves.with_columns(self.builder, side, is_set=False) for side in sides)
+        return Move(low, high, 2 * step)
+
+    def _nudged(self, amount: float) -> dict[str, np.ndarray]:
         now = {name: self.builder.sample.column(name).to_numpy(float) for name in (*self._rates, *self.followers)}
         columns = {name: now[name] + amount * rate for name, rate in self._rates.items()}
         for name, follower in self.followers.items():
             columns[name] = now[name] + follower.change(now[self.columns[0]], columns[self.columns[0]])
-        return moves.with_columns(self.builder, columns, is_set=False)
+        return columns
+
+    def _donors(self, move: Move) -> np.ndarray:
+        """A row in which the expression is flat or kinked takes the columns of the row with the nearest value."""
+        values = self.values[:, 0]
+        is_moved = np.abs(moves.difference(self.builder.sample, self.expression, move)[:, 0] - 1) < 1e-6
+        good = np.flatnonzero(is_moved)[np.argsort(values[is_moved])]
+        if not len(good):
+            return np.arange(len(values))
+        nearest = good[np.minimum(np.searchsorted(values[good], values), len(good) - 1)]
+        return np.where(is_moved | np.isnan(values), np.arange(len(values)), nearest)
 
     def _discrete(self, codes: np.ndarray, levels: Any) -> list[Contrast]:
         sample, width = self.builder.design.sample, len(levels) - 1

@@ -111,8 +111,11 @@ def true_value_at(builder: Builder, variable: Variable, moved: Sample, is_set: b
     return as_node(builder, np.nan_to_num(values)) + indicator(np.isnan(values), builder.units.rows) * old
 
 
-def gradient(sample: Sample, lazy: Lazy, names: list[str]) -> dict[str, np.ndarray]:
-    """How far these columns must move in each row, for the expression to move by one. Empty if no way is clear."""
+def gradient(sample: Sample, lazy: Lazy, names: list[str], may_turn: bool = False) -> dict[str, np.ndarray]:
+    """How far these columns must move in each row, for the expression to move by one. Empty if no way is clear.
+
+    With `may_turn`, the expression may be flat in some rows, which then get NaN.
+    """
     if isinstance(lazy, LazyVariable):
         return dict.fromkeys(names, np.ones(1))
     slopes = {}
@@ -123,7 +126,9 @@ def gradient(sample: Sample, lazy: Lazy, names: list[str]) -> dict[str, np.ndarr
         slopes[name] = difference(sample, lazy, move)[:, 0]
     length = np.sum([np.square(slope) for slope in slopes.values()], axis=0)
     turns = len(slopes) == 1 and any(np.nanmin(slope) < 0 < np.nanmax(slope) for slope in slopes.values())
-    return {} if turns or not slopes or (length == 0).any() else {n: slope / length for n, slope in slopes.items()}
+    if not np.any(length > 0) or (not may_turn and (turns or np.any(length == 0))):
+        return {}
+    return {name: slope / np.where(length > 0, length, np.nan) for name, slope in slopes.items()}
 
 
 def shifted(builder: Builder, lazy: Lazy, amount: np.ndarray) -> Intervention:

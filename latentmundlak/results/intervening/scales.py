@@ -71,13 +71,14 @@ class Scaler:
             raise ModelError(f"{change.target.name} has no variance of its own to standardize by")
         levels = levels_of(fit, variable)
         level = None if change.mean is None else level_named(fit, levels, change.group)
-        if change.mean is not None and level is None:
+        total = self._variances(variable)[level].total
+        if (change.mean is not None and level is None) or not total.all():
             raise ModelError(f"{variable.name} has no variance between those groups; add group intercepts")
         key = (change.target, change.exposure, change.contrast.label, change.mean)
         if key not in self._values:
             self._values[key] = self._moved_value(change)
         own = self._decomposed(self._values[key], variable, tuple(levels))[level]
-        return np.asarray(np.sqrt(own / self._variances(variable)[level].total))
+        return np.asarray(np.sqrt(own / total))
 
     def _moved_value(self, change: Change) -> Node:
         """The mean or the row's value, in the contrast's units. Under observed centring the rows' is the deviation."""

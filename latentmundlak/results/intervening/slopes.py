@@ -112,6 +112,10 @@ class Target:
         unfollowed = Intervention(dict.fromkeys(exposure.unfollowed))
         return any(map((exposure.reach | unfollowed).touches, self.expressions))
 
+    def reads_past(self, exposure: Exposure) -> bool:
+        lags = (s for s in moves.outermost_specials(self.expressions) if s.kind == "lag")
+        return any(exposure.reach.touches(lag.x) for lag in lags)
+
     def within(self, exposure: Exposure, contrast: Contrast, of_level: bool = False) -> Slopes:
         """A row's value moves. Raises a `ModelError` with the reason if that has no one meaning."""
         if not self.reads_rows(exposure):
