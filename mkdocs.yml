@@ -11,6 +11,7 @@ theme:
 nav:
   - Start: index.md
   - Guide:
+      - Effects: effects.md
       - Choosing an estimator: choosing.md
       - Extensions: extensions.md
       - Fitting: fitting.md

@@ -35,6 +35,7 @@ class Effect:
     scale: str = PER_UNIT
     note: str = ""
     is_ratio: bool = False
+    mediator: str = ""
 
 
 def effect_draws(
@@ -77,7 +78,7 @@ def _effect(scaler: Scaler, change: Change, level: str | None, draws: np.ndarray
     response = change.target.name if level is None else f"{change.target.name}[{level}]"
     draws, scale = scaler.applied(change, draws)
     labels = (change.effect, response, change.contrast.label, ":".join(change.group))
-    return Effect(*labels, draws, scale, change.note, scaler.scale == "ratio")
+    return Effect(*labels, draws, scale, change.note, scaler.scale == "ratio", change.mediator)
 
 
 def _reliabilities(fit: Fit, changes: list[Change]) -> Iterator[Effect]:
@@ -154,6 +155,6 @@ def effects_table(
 def _row(effect: Effect, prob: float) -> dict[str, Any]:
     return {
         **{name: getattr(effect, name) for name in ("effect", "response", "variable", "group")},
-        **estimate(effect.draws, prob, (0, 1) if effect.effect == "reliability" else UNBOUNDED),
+        **estimate(effect.draws, prob, (0, 1) if effect.effect == "reliability" else UNBOUNDED, effect.is_ratio),
         **{"prob_positive": (effect.draws > effect.is_ratio).mean(), "scale": effect.scale, "note": effect.note},
     }

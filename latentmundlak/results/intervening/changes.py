@@ -36,6 +36,7 @@ class Change:
     mean: Mean | None = None  # the one that moves
     unit: str = PER_UNIT
     note: str = ""
+    mediator: str = ""
     slopes: Slopes = field(default_factory=dict)
 
     def attempted(self, compute: Callable[[], Slopes]) -> "Change":
@@ -188,4 +189,6 @@ class Changes:
             names = [name for name in target.variable.predictors if name in target.variable.family_parameters]
             return target.along({n: second(self._target(target.variable, n)) for n in names}, start, start + step)
 
-        return replace(change, slopes={}, note=f"through {first.target.name}").attempted(slopes)
+        return replace(change, slopes={}, note=f"through {first.target.name}", mediator=first.target.name).attempted(
+            slopes
+        )
