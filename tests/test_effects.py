@@ -112,6 +112,29 @@ def test_an_effect_that_has_no_slope_is_left_out_with_a_note(term):
     assert "no within effect" in table.loc["contextual", "note"] and len(table.attrs["left_out"]) == 2
 
 
+@pytest.mark.parametrize("term", ["between(I(k > 0), gr=g)", "lag(I(k > 0), gr=g, time=t)"])
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_the_mean_or_lag_of_a_step_leaves_no_between_effect(term):
+    model = lm.Model(f"y ~ k + between(k, gr=g) + {term}", grouped_data([6] * 8), dropna=True)
+    table = model.effects(invented_posterior(model, values={"k": 1, "between(k, gr=g)": 3})).query("variable == 'k'")
+    assert table["mean"].drop("reliability").to_dict() == pytest.approx({"within": 1, "contextual": 3})
+
+
+def test_a_curve_that_was_computed_beforehand_gives_no_between_effect():
+    data = grouped_data(np.resize([4, 5], 30)).assign(bent=lambda d: np.abs(d["x"]))
+    table = invented_effects(f"y ~ bent + {MEAN}", {MEAN: 3}, data)
+    assert table["mean"].drop("reliability").to_dict() == pytest.approx({"contextual": 3})
+
+
+@pytest.mark.parametrize("moderator", ["w", "b"])
+@pytest.mark.parametrize("exposure", ["d", "label"])
+def test_a_product_with_a_binary_exposure_moves_with_it(exposure, moderator):
+    data = grouped_data(np.resize([4, 5], 30)).assign(label=lambda d: np.where(d["d"], "yes", "no"))
+    data["both"], values = data["d"] * data[moderator], {exposure: 1, "both": 2}
+    table = invented_effects(f"y ~ {exposure} + {moderator} + both + between({exposure}, gr=g)", values, data)
+    assert table.loc["within", "mean"] == pytest.approx(1 + 2 * data[moderator].mean())
+
+
 @pytest.mark.parametrize(("digits", "error"), [(1, 0.03), (2, 0.003)])
 def test_a_rounded_copy_is_still_the_exposure(digits, error):
     data = grouped_data(np.resize([4, 5], 30)).assign(score=lambda d: (d["x"] / 2).round(digits))
@@ -119,8 +142,9 @@ def test_a_rounded_copy_is_still_the_exposure(digits, error):
     assert table["mean"].to_list()[:3] == pytest.approx([1, 3, 4], abs=error)
 
 
-def test_a_copy_that_was_centred_in_its_groups_makes_the_mean_a_between_effect():
-    data = grouped_data().assign(own=lambda d: d["x"] - d.groupby("g")["x"].transform("mean"))
+@pytest.mark.parametrize("values", [lambda d: d["x"], lambda d: d["d"]])
+def test_a_copy_that_was_centred_in_its_groups_makes_the_mean_a_between_effect(values):
+    data = grouped_data().assign(x=values, own=lambda d: d["x"] - d.groupby("g")["x"].transform("mean"))
     table = effects_at("y ~ own + between(x, gr=g)", {"own": 1, "between(x, gr=g)": 4}, data)
     assert table["mean"].to_list()[:3] == pytest.approx([1, 3, 4])
 

@@ -1,5 +1,7 @@
 """Every row of `effects` against finite differences of `predict`, which knows nothing of interventions."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,8 @@ from invention import invented_posterior
 from scipy import special, stats
 
 import latentmundlak as lm
+from latentmundlak.results import tree
+from latentmundlak.results.intervening import averages
 
 H = 1e-4
 LATENT, OBSERVED = "latent(x, gr=g)", "between(x, gr=g)"
@@ -255,3 +259,25 @@ def test_each_level_of_a_categorical_outcome_has_its_rows():
     np.testing.assert_allclose(
         model.effects(idata).loc["within", "mean"], idata["posterior"]["x"].mean(("chain", "draw"))
     )
+
+
+def test_a_fit_too_large_to_store_its_latent_means(monkeypatch):
+    model, options = lm.Model(f"y ~ x * {LATENT} + (1|g)", DATA), {"random_seed": 1, "progressbar": False, "draws": 50}
+    with warnings.catch_warnings(action="ignore"):
+        stored = model.fit(**options)
+        monkeypatch.setattr(tree, "MOST_STORED", 10)
+        deferred = model.fit(**options)
+    assert "x_latent|g" not in deferred["posterior"]
+    expected = model.effects(stored, scale="standardized")
+    monkeypatch.setattr(averages, "_CHUNK_VALUES", 1000)
+    pd.testing.assert_frame_equal(model.effects(deferred, scale="standardized"), expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_slope_of_a_gaussian_process():
+    oracle = Oracle(f"y ~ x + {OBSERVED}")
+    oracle.model = lm.Model(f"y ~ hsgp(x, m=6, c=2) + {OBSERVED}", DATA)
+    oracle.idata = oracle.model.fit(draws=20, tune=50, chains=2, random_seed=1, progressbar=False)
+    within, mean = oracle.slope({"x": 1}), oracle.idata["posterior"][OBSERVED].to_numpy()[..., None]
+    oracle.check({"within": within, "contextual": mean, "between": within + mean})

@@ -47,6 +47,12 @@ def test_within_effects_match_least_squares_on_deviations(data, comparison):
     assert means["contextual", "latent"] == pytest.approx(3, abs=0.6)
 
 
+def test_the_intercept_is_that_of_summary(comparison):
+    model, idata = comparison.fits["mundlak"]
+    found = comparison.table().set_index(["estimator", "quantity"]).loc[("mundlak", "Intercept"), ["mean", "sd"]]
+    assert found.to_list() == pytest.approx(model.summary(idata).loc["Intercept", ["mean", "sd"]].to_list(), rel=1e-3)
+
+
 def test_what_is_missing_is_marked(comparison):
     status = comparison.table().set_index(["estimator", "quantity"])["status"]
     assert set(status["fixed"][["contextual", "halved(Z)"]]) == {"not identified"}

@@ -9,8 +9,9 @@ import pandas as pd
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.columns import Term
+from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, listing
-from latentmundlak.formula.calls import GroupKey, Lazy, Special, has_latent, parts
+from latentmundlak.formula.calls import GroupKey, Lazy, Special, has_latent, parts, specials
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.expression import ZERO
 from latentmundlak.graph.interventions import Intervention, MovedSample
@@ -80,20 +81,34 @@ class Exposure:
             return None
         return np.where(np.isnan(values[:, 0]), -1, values[:, 0] == high), np.array([low, high])
 
+    def _origin(self, sample: Sample) -> np.ndarray | None:
+        """The one column of numbers that other columns may have been computed from."""
+        if self._levels is not None:
+            return (
+                moves.columns_of(sample, self.expression)[:, 0] if self.columns and self.values.shape[1] == 1 else None
+            )
+        return followers.numbers_of(sample, self.columns[0]) if len(self.columns) == 1 and self._rates else None
+
     @cached_property
     def followers(self) -> dict[str, followers.Follower]:
-        if self._levels is not None or len(self.columns) != 1 or not self._rates:
-            return {}
-        groups = self.groups if isinstance(self.expression, LazyVariable) else []
-        return followers.followers_of(self.builder.design.sample, self.columns[0], self._others, groups)
+        sample, groups = self.builder.design.sample, self.groups if isinstance(self.expression, LazyVariable) else []
+        return {} if (x := self._origin(sample)) is None else followers.followers_of(sample, x, self._others, groups)
 
     @cached_property
     def unfollowed(self) -> list[str]:
         """Columns that were made from it in some way that cannot be repeated."""
-        if self._levels is not None or len(self.columns) != 1 or not self._rates:
-            return []
-        others = [name for name in self._others if name not in self.followers]
-        return followers.monotone_in(self.builder.design.sample, self.columns[0], others)
+        sample, others = self.builder.design.sample, [name for name in self._others if name not in self.followers]
+        return [] if self._levels or (x := self._origin(sample)) is None else followers.functions_of(sample, x, others)
+
+    def _with_followers(self, columns: dict[str, Any]) -> dict[str, Any]:
+        if not self.followers:
+            return columns
+        sample = self.builder.sample
+        old, new = self._origin(sample), self._origin(MovedSample(sample, Intervention(columns)))
+        assert old is not None and new is not None
+        return {
+            name: sample.column(name).to_numpy(float) + own.change(old, new) for name, own in self.followers.items()
+        } | columns
 
     @cached_property
     def _rates(self) -> dict[str, np.ndarray]:
@@ -126,11 +141,10 @@ class Exposure:
         return Move(low, high, 2 * step)
 
     def _nudged(self, amount: float) -> dict[str, np.ndarray]:
-        now = {name: self.builder.sample.column(name).to_numpy(float) for name in (*self._rates, *self.followers)}
-        columns = {name: now[name] + amount * rate for name, rate in self._rates.items()}
-        for name, follower in self.followers.items():
-            columns[name] = now[name] + follower.change(now[self.columns[0]], columns[self.columns[0]])
-        return columns
+        column = self.builder.sample.column
+        return self._with_followers(
+            {name: column(name).to_numpy(float) + amount * rate for name, rate in self._rates.items()}
+        )
 
     def _donors(self, move: Move) -> np.ndarray:
         """A row in which the expression is flat or kinked takes the columns of the row with the nearest value."""
@@ -154,7 +168,8 @@ class Exposure:
             if not self.columns:
                 now = moves.columns_of(self.builder.sample, self.expression)
                 return moves.shifted(self.builder, self.expression, self.values[donor] - now)
-            return moves.with_columns(self.builder, {n: sample.column(n).array.take(donor) for n in fixed}, is_set=True)
+            columns = {name: sample.column(name).array.take(donor) for name in fixed}
+            return moves.with_columns(self.builder, self._with_followers(columns), is_set=True)
 
         first = at_level(0) if is_movable else None
         return [
@@ -176,16 +191,19 @@ class Exposure:
         touched = Intervention(dict.fromkeys(self.columns), true_values={self.name: ZERO})
         return touched if move is None else move.high
 
+    @cached_property
+    def _unheld(self) -> "Exposure":
+        """Its terms' shapes show only in the data as it is, since a held moderator may make one flat."""
+        is_held = self.builder.sample is not self.builder.design.sample
+        return replace(self, builder=Builder(self.builder.table)) if is_held else self
+
     def check_smooth(self, term: Term, contrast: Contrast) -> None:
         """Refuses a term in which the exposure has steps, since a slope would miss them or be infinite."""
         move = contrast.move
         curves = [e for e in term.expressions if not isinstance(e, LazyVariable | Special) and not has_latent(e)]
         if move is None or contrast.is_discrete or term.source is None or not any(map(move.high.touches, curves)):
             return
-        sample = self.builder.design.sample
-        if self.builder.sample is not sample:  # a held moderator may make the term flat
-            unheld = replace(self, builder=Builder(self.builder.table))
-            return unheld.check_smooth(term, unheld.contrasts[0])
+        sample, move = self.builder.design.sample, self._unheld.contrasts[0].move or move
         is_known = np.ones(sample.size, dtype=bool)
         for name in moves.value_columns(sample, term.expressions):
             is_known &= ~sample.gaps(name)
@@ -194,9 +212,25 @@ class Exposure:
             low, high = (term.observed(MovedSample(sample, side).rows(rows)) for side in (move.low, move.high))
         except ModelError:
             low = high = np.zeros((1, 1))
-        if (low == high).all() or (np.abs(high - low) > _JUMP * np.ptp(high, axis=0) + 1e-9 * np.abs(high)).any():
-            raise ModelError(f"{term.name} has no slope in {self.name}")
-        return None
+        self._check_slope(term.name, low, high)
+
+    def _check_slope(self, name: str, low: np.ndarray, high: np.ndarray) -> None:
+        steps, ranges = np.abs(high - low), np.fmax.reduce(high) - np.fmin.reduce(high)
+        if not (steps > 0).any() or (steps > _JUMP * ranges + 1e-9 * np.abs(high)).any():
+            raise ModelError(f"{name} has no slope in {self.name}")
+
+    def lasting_change(self, lazy: Lazy, contrast: Contrast) -> np.ndarray | None:
+        """Of an expression or its lag, when the exposure moves at all times. A deviation from its mean has none."""
+        while isinstance(lazy, Special) and lazy.kind == "lag" and str(lazy) != self.name:
+            lazy = lazy.x
+        if contrast.move is None or specials(lazy) or not contrast.move.high.touches(lazy):
+            return None
+        if not contrast.is_discrete and not isinstance(lazy, LazyVariable):
+            sample, move = self.builder.design.sample, self._unheld.contrasts[0].move or contrast.move
+            self._check_slope(
+                str(lazy), *(moves.columns_of(MovedSample(sample, side), lazy) for side in (move.low, move.high))
+            )
+        return np.nan_to_num(moves.difference(self.builder.sample, lazy, contrast.move))
 
 
 def exposures_of(builder: Builder, expressions: list[Lazy], fixed: list[str]) -> dict[str, Exposure]:

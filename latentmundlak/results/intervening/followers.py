@@ -1,10 +1,11 @@
 """Finds the columns that were computed from another before the fit, since an intervention must move them too."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import GroupKey
@@ -12,6 +13,7 @@ from latentmundlak.formula.calls import GroupKey
 _GLANCE = 300  # rows that are enough to clear most columns
 _LEAST_ROWS, _LEAST_STEPPED = 12, 5  # with fewer, a match may be chance
 _MOST_LEVELS = 10  # of a factor whose dummies may multiply the column
+_LEAST_POINTS, _SMOOTH = 30, 0.02  # of a curve, and the mean squared step of its ranks over their variance
 _CLOSE, _ROUNDED = 0.02, 0.15  # the largest error of a copy, and of a visibly rounded one, in its sds
 
 type Rows = np.ndarray | slice
@@ -50,10 +52,8 @@ def _glance(rows: np.ndarray) -> np.ndarray:
     return rows[np.unique(np.linspace(0, len(rows) - 1, _GLANCE).astype(int))]
 
 
-def followers_of(sample: Sample, name: str, others: list[str], groups: list[GroupKey]) -> dict[str, Follower]:
-    """Rescaled, rounded and centred copies, powers and logarithms, and products with another column."""
-    x = numbers_of(sample, name)
-    assert x is not None
+def followers_of(sample: Sample, x: np.ndarray, others: list[str], groups: list[GroupKey]) -> dict[str, Follower]:
+    """Rescaled, rounded and centred copies of `x`, its powers and logarithm, and its products with another column."""
     columns = {other: values for other in others if (values := numbers_of(sample, other)) is not None}
     rows = np.flatnonzero(np.isfinite(x))
     if not columns or len(rows) < _LEAST_ROWS:
@@ -61,9 +61,12 @@ def followers_of(sample: Sample, name: str, others: list[str], groups: list[Grou
     glance, found = _glance(rows), dict[str, Follower]()
     shapes = list(_shapes(sample, x, others, groups, glance))
     targets = np.nan_to_num(np.column_stack([values[glance] for values in columns.values()]))
+    # Between a few values, any curve would fit and none gives the slope. Two values need no slope.
+    is_two_valued = len(np.unique(x[glance])) <= 2
+    shapes = [shape for shape in shapes if is_two_valued or shape.is_linear or _is_testable(shape, x, glance)]
     errors = np.array([_fitted(shape, x, targets, glance)[1] for shape in shapes])
     for (other, values), target, own in zip(columns.items(), targets.T, errors.T, strict=True):
-        is_curved = len(np.unique(target)) > 2
+        is_curved = is_two_valued or len(np.unique(target)) > 2
         own = np.where([shape.partner != other and (shape.is_linear or is_curved) for shape in shapes], own, np.inf)
         if own.min() < _tolerance(target) and np.isfinite(values[rows]).all():
             shape = shapes[np.argmax(own <= 1.5 * own.min() + 1e-9 * target.std())]  # the simplest that is as good
@@ -100,15 +103,18 @@ def _partners(sample: Sample, name: str) -> list[np.ndarray]:
     return [1.0 * (codes == level) for level in range(codes.max() + 1)] if codes.max() < _MOST_LEVELS else []
 
 
+def _is_testable(shape: _Shape, x: np.ndarray, rows: np.ndarray) -> bool:
+    basis = shape.basis(x[rows], rows)
+    return len(np.unique(np.sqrt(np.arange(2, 2 + len(basis))) @ basis)) > len(basis) + 1
+
+
 def _fitted(shape: _Shape, x: np.ndarray, targets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least-squares weights, and each target's largest error. That is infinite if any values would fit."""
+    """The least-squares weights, and each target's largest error."""
     basis = np.column_stack(shape.basis(x[rows], rows)).astype(float)
-    distinct = len(np.unique(basis[:_GLANCE] @ np.sqrt(np.arange(2, 2 + basis.shape[1]))))
     basis, targets = basis - basis.mean(axis=0), targets - targets.mean(axis=0)
     norms = np.linalg.norm(basis, axis=0) + 1e-300
     weights = np.linalg.lstsq(basis / norms, targets)[0] / norms[:, None]
-    errors = np.abs(targets - basis @ weights).max(axis=0)
-    return weights, errors if distinct > basis.shape[1] + 1 or len(rows) > _GLANCE else np.full_like(errors, np.inf)
+    return weights, np.abs(targets - basis @ weights).max(axis=0)
 
 
 def _tolerance(values: np.ndarray) -> float:
@@ -117,24 +123,22 @@ def _tolerance(values: np.ndarray) -> float:
     return float(max(_CLOSE * values.std(), min(0.6 * unit, _ROUNDED * values.std())))
 
 
-def monotone_in(sample: Sample, name: str, others: list[str]) -> list[str]:
-    """The columns that only rise, or only fall, with the named one, such as its ranks or its bins."""
-    x = numbers_of(sample, name)
-    assert x is not None
+def functions_of(sample: Sample, x: np.ndarray, others: list[str]) -> list[str]:
+    """The columns that trace a curve in `x`, or only rise or only fall with it, as its ranks and bins do."""
     known = np.flatnonzero(np.isfinite(x))
 
-    def is_monotone(values: np.ndarray, rows: np.ndarray) -> bool:
+    def is_function(values: np.ndarray, rows: np.ndarray) -> bool:
         rows = rows[np.argsort(x[rows])]
-        rises, is_tied = np.diff(values[rows]), np.diff(x[rows]) == 0
-        is_stepped = (values[rows] != np.median(values[rows])).sum() >= _LEAST_STEPPED
-        return is_stepped and not rises[is_tied].any() and bool((rises >= 0).all() or (rises <= 0).all())
+        ranks = stats.rankdata(values[rows])
+        rises, is_tied = np.diff(ranks), np.diff(x[rows]) == 0
+        if rises[is_tied].any():
+            return False
+        steps, is_stepped = rises[~is_tied], (ranks != np.median(ranks)).sum() >= _LEAST_STEPPED
+        is_smooth = len(steps) >= _LEAST_POINTS and np.square(steps).mean() < _SMOOTH * ranks.var()
+        return bool(is_smooth or (is_stepped and ((steps >= 0).all() or (steps <= 0).all())))
 
-    columns: Mapping[str, np.ndarray | None] = {other: numbers_of(sample, other) for other in others}
-    return [
-        other
-        for other, values in columns.items()
-        if values is not None and is_monotone(values, _glance(known)) and is_monotone(values, known)
-    ]
+    columns = {other: values for other in others if (values := numbers_of(sample, other)) is not None}
+    return [name for name, own in columns.items() if is_function(own, _glance(known)) and is_function(own, known)]
 
 
 def fixed_by(sample: Sample, codes: np.ndarray, others: list[str]) -> list[str]:

@@ -164,7 +164,7 @@ def _with_followers(builder: Builder, columns: dict[str, Any], usable: list[str]
     others = [name for name in usable if name not in columns]
     for name, values in columns.items():
         if (old := numbers_of(sample, name)) is not None:
-            for other, follower in followers_of(sample, name, others, []).items():
+            for other, follower in followers_of(sample, old, others, []).items():
                 result[other] = result.get(other, numbers_of(sample, other)) + follower.change(
                     old, values.astype(float)
                 )

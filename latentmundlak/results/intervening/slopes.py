@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import or_
@@ -140,30 +141,25 @@ class Target:
             self._found[key] = own if rate is None else combined([(ONE, own), (rate, others)])
         return self._found[key]
 
+    def _kin(self, exposure: Exposure, group: GroupKey) -> list[tuple[Exposure, Mean]]:
+        """The other means in these groups, which may be those of functions of the exposure."""
+        found = ((self.exposures[name], means[group]) for name, means in self.means.items() if group in means)
+        return [(other, mean) for other, mean in found if other is not exposure and mean.unit == PER_UNIT]
+
     def _other_means(self, exposure: Exposure, contrast: Contrast, group: GroupKey) -> Move:
         sample, rates = self.builder.sample, []
-        for name, means in self.means.items():
-            other = self.exposures[name]
-            if other is not exposure and group in means and means[group].unit == PER_UNIT:
-                changes = self._lasting_change(other.expression, contrast, exposure)
-                if changes is not None:
-                    grouping = sample.grouping(group)
-                    rates.append((means[group], grouping.means(changes)[grouping.codes]))
+        for other, mean in self._kin(exposure, group):
+            with suppress(ModelError):  # the mean of a step stays, and has a contextual effect of its own
+                if (changes := exposure.lasting_change(other.expression, contrast)) is not None:
+                    rates.append((mean, sample.grouping(group).means(changes)[sample.grouping(group).codes]))
         centred = {name: slope for name, own in exposure.followers.items() if (slope := own.slope_in_mean(group))}
 
         def side(step: float) -> Intervention:
-            columns = {name: sample.column(name).to_numpy(float) + step * slope for name, slope in centred.items()}
+            amount = step * contrast.direction.sum()
+            columns = {name: sample.column(name).to_numpy(float) + amount * slope for name, slope in centred.items()}
             return reduce(or_, (mean.shifted(step * rate) for mean, rate in rates), Intervention(columns))
 
         return Move(side(-contrast.step), side(contrast.step), 2 * contrast.step)
-
-    def _lasting_change(self, lazy: Lazy, contrast: Contrast, exposure: Exposure) -> np.ndarray | None:
-        """Of an expression or its lag, when the exposure moves at all times. A deviation from its mean has none."""
-        while isinstance(lazy, Special) and lazy.kind == "lag" and exact_text(lazy) != exact_text(exposure.expression):
-            lazy = lazy.x
-        if contrast.move is None or specials(lazy) or not contrast.move.high.touches(lazy):
-            return None
-        return np.nan_to_num(moves.difference(self.builder.sample, lazy, contrast.move))
 
     def _lags(self, group: GroupKey) -> list[Special]:
         """The observed lags that a lasting change in these groups reaches."""
@@ -207,7 +203,9 @@ class Target:
         inner = [mean for mean in means.values() if is_within(self.builder, mean.group, group)]
         outer = None if is_per_unit else means[group]
         alike = [m for m in inner if outer is m or (outer is not None and outer.unit == m.unit != PER_SD)]
-        changes = {lag: self._lasting_change(lag, contrast, exposure) for lag in self._lags(group)}
+        for other, _ in (pair for mean in inner for pair in self._kin(exposure, mean.group)):
+            exposure.lasting_change(other.expression, contrast)  # refuses the mean of a step
+        changes = {lag: exposure.lasting_change(lag, contrast) for lag in self._lags(group)}
         lags = self._lag_move({lag: c for lag, c in changes.items() if c is not None}, contrast.step)
         parts: list[tuple[Node | None, Slopes]] = [
             (ONE, self.within(exposure, contrast, of_level)),
