@@ -43,7 +43,7 @@ from latentmundlak.graph.threads import bounded_cores
 from latentmundlak.priors.addresses import address_table
 from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
-from latentmundlak.provenance import Provenance, in_model_order
+from latentmundlak.provenance import ATTRIBUTE, Provenance, in_model_order
 from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
 from latentmundlak.results import cross_validation, effects, printing, specification, summary, views
 from latentmundlak.results.description import description_table
@@ -528,4 +528,7 @@ def load(path: str | os.PathLike[str], extra_namespace: dict[str, Any] | None = 
     `extra_namespace` hands back, by name, any of your own functions that the model used.
     """
     recipe, idata = storage.load(path, extra_namespace)
-    return Model.from_recipe(recipe), idata
+    model = Model.from_recipe(recipe)
+    if "posterior" in idata.children and ATTRIBUTE in idata["posterior"].attrs:
+        model._provenance.stamp(idata)  # an old file's stamp lacks the aliases
+    return model, idata

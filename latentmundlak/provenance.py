@@ -80,6 +80,7 @@ def _summary(column: pd.Series) -> list[float]:
     if values.dtype.kind not in "biuf":
         codes, labels = pd.factorize(present)
         values = np.array([zlib.crc32(ascii(str(label)).encode()) for label in labels.tolist()])[codes]
+    values = values[np.isfinite(values)]  # an open bound is infinite
     return [len(values), values.mean(dtype=float), values.std(dtype=float)] if len(values) else [0, 0, 0]
 
 

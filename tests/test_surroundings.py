@@ -4,7 +4,9 @@ import threading
 import time
 import warnings
 
+import numpy as np
 import pytest
+from helpers import grouped_data, posterior_at
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import latentmundlak as lm
@@ -102,3 +104,31 @@ def test_a_study_on_threaded_workers_leaves_the_callers_settings(monkeypatch):
         lm.simulate.study(conditions={"groups": 20}, estimators=["mundlak"], replications=2, client=client)
         assert (list(warnings.filters), native_threads()) == before
     assert inside == [(True, 1)] * 2
+
+
+VALUES = {"Intercept": 0, "x": 1, "w": 2, "sigma": 3, "1|g_sigma": 4}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"x": "a", "w": "b"}, {"x": "b", "w": "a"}),
+        ({}, {"x": "w", "w": "x"}),
+        ({"x": "w", "w": "x"}, {"x": "x", "w": "w"}),
+        ({"x": "a", "1|g_sigma": "b"}, {"x": "b", "1|g_sigma": "a"}),
+    ],
+    ids=str,
+)
+def test_aliases_that_are_swapped_after_a_fit_are_refused_until_they_are_set_back(before, after, tmp_path):
+    model = lm.Model("y ~ x + w + (1|g)", grouped_data())
+    model.set_alias(before)
+    idata = posterior_at(model, {before.get(name, name): value for name, value in VALUES.items()}, draws=10)
+    expected = model.read(model._provenance.stamp(idata)).vector
+    model.set_alias(after)
+    for call in (model.predict, model.summary, lambda idata: model.save(tmp_path / "fit", idata)):
+        with pytest.raises(lm.ModelError, match="other aliases"):
+            call(idata)
+    with pytest.raises(lm.ModelError, match="other aliases"):
+        model.read(model._provenance.stamp(idata))  # as fit(file=..., file_refit="never") does
+    model.set_alias({name: before.get(name, name) for name in after})
+    np.testing.assert_array_equal(model.read(idata).vector, expected)

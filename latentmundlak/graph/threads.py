@@ -38,7 +38,7 @@ class SharedSetting:
                     self._undo.close()
 
 
-_native_pools, _native_limit = cache(ThreadpoolController), SharedSetting()
+_native_pools = cache(ThreadpoolController)
 
 
 def usable_cores() -> int:
@@ -51,14 +51,14 @@ def bounded_cores(cores: int | None) -> Iterator[None]:
     """Keep the library's pools, and those of BLAS and OpenMP, to `cores` threads. None asks for no further bound."""
     token = _bound.set(min(cores or usable_cores(), usable_cores()))
     try:
-        with _native_limit.held(_limit_native_pools):
+        with _limit_native_pools():
             yield
     finally:
         _bound.reset(token)
 
 
 def _limit_native_pools() -> AbstractContextManager[Any]:
-    """A pool that the user has made smaller stays so."""
+    """A pool that is smaller already is left alone, so that overlapping threads never restore each other's bound."""
     pools, cores = _native_pools(), usable_cores()
     larger = [pool["filepath"] for pool in pools.info() if pool["num_threads"] > cores]
     return pools.select(filepath=larger).limit(limits=cores)
