@@ -178,12 +178,13 @@ class ParameterTable:
         return self._add(name, (dim,), prior, None, slot, is_reported=False)
 
     def _anchor(self, linear: Linear) -> Parameter | None:
-        """The intercept, or the ordinal thresholds that take its place outside Bambi's own formulas."""
-        if linear.intercept is not None or self.design.is_plain:
-            return self.by_slot[f"{linear.prefix}Intercept"] if linear.intercept else None
+        """The intercept, or the ordinal thresholds that take its place."""
+        if linear.intercept is not None:
+            return self.by_slot[f"{linear.prefix}Intercept"]
         variable = next(variable for variable, _, own in self.design.linear_predictors() if own is linear)
         has_thresholds = variable.coding.is_ordinal and variable.predictors[variable.parent] is linear
-        return self.by_slot[f"{variable.prefix}threshold"] if has_thresholds else None
+        thresholds = self.by_slot[f"{variable.prefix}threshold"] if has_thresholds else None
+        return thresholds if thresholds and thresholds.slot.centres_predictors else None
 
     def centring(self, linear: Linear) -> list[tuple[Parameter, np.ndarray]]:
         """The slopes whose columns are centred while sampling, each with its columns' means."""

@@ -24,6 +24,7 @@ class Slot:
     prior: Any = None
     is_default: bool = True
     typical: Any = None  # the default prior, which tells the sampler the parameter's units
+    centres_predictors: bool = True  # the prior of thresholds applies at the predictors' means, as an intercept's does
     centres_latent: bool = True  # an intercept's prior applies at the means of me() and mi() terms too
 
     @property

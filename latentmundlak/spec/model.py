@@ -62,6 +62,7 @@ class ResolvedPrior:
     is_default: bool
     typical: Any
     centres_latent: bool
+    centres_predictors: bool
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ class Question:
 
     def model(self, formula: Any = None, data: pd.DataFrame | None = None) -> Model:
         formula = self.formulas() if formula is None else formula
-        return Model(formula, self.data if data is None else data, **self.arguments)
+        # A rung that Bambi would accept gets the same default priors as those beside it.
+        return Model(formula, self.data if data is None else data, **{"auto_scale": "data", **self.arguments})
 
     @property
     def multilevel(self) -> Design:
