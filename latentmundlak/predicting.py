@@ -7,6 +7,7 @@ import xarray as xr
 from arviz_stats import residual_r2
 
 from latentmundlak import adapter
+from latentmundlak.errors import ModelError
 from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
@@ -37,7 +38,18 @@ def predictions(prediction: Prediction, draws_response: bool, **for_family: Any)
     posterior = with_parameters(prediction.fit.posterior, parameters)
     if is_own:
         responses = _as_group(family.posterior_predictive(posterior=posterior, **for_family), prediction.name)
-    return {"posterior": posterior} | ({} if responses is None else {"posterior_predictive": responses})
+    return {"posterior": posterior} | ({} if responses is None else _aligned(responses, prediction))
+
+
+def _aligned(responses: xr.Dataset, prediction: Prediction) -> Groups:
+    """ArviZ holds the replicated outcome against `observed_data` row by row, so that group leaves out the gaps."""
+    variable, sample = prediction.variable, prediction.sample
+    if sample.is_new or not variable.spec.is_outcome:
+        return {"posterior_predictive": responses}
+    observed = np.flatnonzero(variable.measurements(sample).observed)
+    if len(observed) == responses.sizes[OBS_DIM]:
+        return {"posterior_predictive": responses}
+    return {"posterior_predictive": responses.sel({OBS_DIM: observed}), "predictions": responses}
 
 
 def log_likelihoods(prediction: Prediction, **for_family: Any) -> Groups:
@@ -60,12 +72,11 @@ def r2_score(fit: Fit, summary: bool) -> Any:
     """As in Bambi, the fitted values stay in the fit's posterior if it had none."""
     outcome, naming = fit.design.outcome, fit.table.naming
     parent, observed = naming.of(outcome.parent), fit.idata["observed_data"].to_dataset()
-    parameters = Prediction(fit, None, 0).run(draws_response=False)[0]
+    if outcome.coding.recording.has_limits and not fit.design.is_plain:
+        raise ModelError(f"r2_score() is refused: {outcome.name} is censored or truncated. Compare fits with loo().")
+    prediction = Prediction(fit, None, 0)
     if parent not in fit.posterior:
-        fit.idata["posterior"] = with_parameters(fit.posterior, parameters)
-    fitted = parameters[parent].sel({OBS_DIM: observed[OBS_DIM]})
-    if outcome.coding.shape == "trials":  # the parameter is a probability, and the outcome a count
-        measured = outcome.measurements(fit.design.sample)
-        fitted = fitted * xr.Variable(OBS_DIM, np.asarray(measured.values[measured.observed, 1]))
+        fit.idata["posterior"] = with_parameters(fit.posterior, prediction.run(draws_response=False)[0])
+    fitted = prediction.expected().sel({OBS_DIM: observed[OBS_DIM]})
     tree = xr.DataTree.from_dict({"posterior": fitted.to_dataset(name=parent), "observed_data": observed})
     return residual_r2(tree, pred_mean=parent, obs_name=naming.of(outcome.name), summary=summary)

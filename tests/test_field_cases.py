@@ -4,10 +4,12 @@ import itertools
 import tracemalloc
 
 import arviz
+import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from helpers import grouped_data, log_likelihood, posterior_at
 from scipy import special, stats
 
@@ -96,9 +98,35 @@ def test_gaps_in_outcome_and_predictor_leave_a_prediction_per_row_and_scores_for
     model.predict(idata, kind="response")
     model.compute_log_likelihood(idata)
     drawn, observed = idata["posterior_predictive"]["y"], idata["observed_data"]["y"]
-    assert drawn.sizes["__obs__"] == 12 and np.isfinite(drawn).all()
+    assert idata["predictions"].sizes["__obs__"] == 12 and np.isfinite(idata["predictions"]["y"]).all()
     np.testing.assert_array_equal(observed, data["y"][3:])
-    assert list(idata["log_likelihood"]["__obs__"]) == list((drawn - observed)["__obs__"]) == list(range(3, 12))
+    assert list(idata["log_likelihood"]["__obs__"]) == list(drawn["__obs__"]) == list(range(3, 12))
+
+
+@pytest.mark.parametrize(("left", "family"), [("y_gaps", "gaussian"), ("d_gaps", "bernoulli")])
+@pytest.mark.filterwarnings("ignore")
+def test_arviz_reads_a_fit_with_gaps_in_the_outcome(left, family):
+    model = lm.Model(f"{left} | mi() ~ w", grouped_data([4] * 12), family=family)
+    idata = model.fit(100, chains=2, cores=1, random_seed=1, progressbar=False)
+    model.predict(idata, kind="response")
+    model.compute_log_likelihood(idata)
+    xr.align(*(idata[name][left] for name in ("observed_data", "posterior_predictive", "log_likelihood")), join="exact")
+    assert az.loo(idata).n_data_points == az.loo_pit(idata)[left].size == 45
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "mean"),
+    [
+        ("zero_inflated_poisson", {"psi": 0.6}, lambda eta: 0.6 * np.exp(eta)),
+        ("hurdle_poisson", {"psi": 0.6}, lambda eta: 0.6 * np.exp(eta) / -np.expm1(-np.exp(eta))),
+        ("hurdle_lognormal", {"psi": 0.6, "sigma": 0.5}, lambda eta: 0.6 * np.exp(eta + 0.125)),
+    ],
+)
+def test_r2_uses_the_expected_value_with_its_zeros(family, values, mean):
+    data = grouped_data()
+    model, fitted = lm.Model("k ~ x", data, family=family), mean(0.2 + 0.5 * data["x"])
+    found = model.r2_score(posterior_at(model, values | {"Intercept": 0.2, "x": 0.5}, draws=4), summary=False)
+    np.testing.assert_allclose(found, fitted.var() / (fitted.var() + (data["k"] - fitted).var()))
 
 
 @pytest.mark.parametrize("dropna", [False, True])

@@ -144,7 +144,7 @@ def test_gaps_in_the_outcome_are_predicted_and_never_scored():
     idata, seen = posterior_at(model, values, 200), np.flatnonzero(data["y_gaps"].notna())
     model.predict(idata, kind="response")
     model.compute_log_likelihood(idata)
-    assert np.isfinite(flat(idata["posterior_predictive"]["y_gaps"])).sum() == 200 * len(data)
+    assert np.isfinite(flat(idata["predictions"]["y_gaps"])).sum() == 200 * len(data)
     np.testing.assert_array_equal(idata["observed_data"]["y_gaps"], data["y"][seen])
     expected = stats.norm.logpdf(data["y"][seen], flat(idata["posterior"]["mu"])[:, seen], 0.7)
     np.testing.assert_allclose(flat(idata["log_likelihood"]["y_gaps"]), expected)

@@ -14,6 +14,7 @@ from latentmundlak.design.responses import trials_of
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.graph.blocks import evaluate_in_blocks
 from latentmundlak.graph.builder import Builder, Knowledge
+from latentmundlak.graph.expectations import expectations
 from latentmundlak.graph.expression import Node, data
 from latentmundlak.graph.families import Distribution, Parameters
 from latentmundlak.graph.numeric import Evaluator, random_function
@@ -87,6 +88,14 @@ class Prediction:
             return posterior, None
         drawn = self._drawn(distribution, arguments, dict(zip(roots, values, strict=True)), rows)
         return posterior, dataset(self.fit.table, {self.name: self._by_row(drawn)}, coords)
+
+    def expected(self) -> xr.DataArray:
+        """The response's expected value, zeros and trials included. With levels, their probabilities."""
+        builder, variable, rows = self._builder(reads_response=False), self.variable, self._rows()
+        if variable.coding.shape not in ("scalar", "trials"):
+            return self.run(draws_response=False)[0][self.fit.table.naming.of(variable.prefix + variable.parent)]
+        values = self._evaluated(builder, [expectations(builder, variable)[None]], rows)[0]
+        return self._dataset(values, rows)[self.name]
 
     def _parameters(self, builder: Builder) -> tuple[Parameters, list[Node]]:
         """The family's parameters that have formulas, and all their nodes in order."""
@@ -171,7 +180,7 @@ class Prediction:
     def log_likelihood(self) -> xr.Dataset:
         """The density of the response in the rows where it was observed, given the latent values and group effects."""
         builder, density, rows = self._density()
-        return self._densities(self._evaluated(builder, [density], rows)[0], rows)
+        return self._dataset(self._evaluated(builder, [density], rows)[0], rows)
 
     def parameters_and_log_likelihood(self) -> tuple[xr.Dataset, xr.Dataset]:
         """In one pass, unless the two are for other rows or may read other responses."""
@@ -181,7 +190,7 @@ class Prediction:
         parameters, roots = self._parameters(builder)
         values, coords = self._evaluated(builder, [*roots, density], rows), {**self.fit.coords, OBS_DIM: rows}
         posterior = dataset(self.fit.table, self._parameter_variables(parameters, values), coords)
-        return posterior, self._densities(values[-1], rows)
+        return posterior, self._dataset(values[-1], rows)
 
     def _density(self) -> tuple[Builder, Node, np.ndarray]:
         variable: Variable = self.variable
@@ -195,6 +204,6 @@ class Prediction:
         builder.knowledge = replace(builder.knowledge, unread=frozenset({variable.name}))
         return builder, density, np.flatnonzero(variable.measurements(self.sample).observed)
 
-    def _densities(self, values: np.ndarray, rows: np.ndarray) -> xr.Dataset:
+    def _dataset(self, values: np.ndarray, rows: np.ndarray) -> xr.Dataset:
         variables = {self.name: labelled((OBS_DIM,), values, self.fit.chains)}
         return dataset(self.fit.table, variables, {**self.fit.coords, OBS_DIM: rows})
