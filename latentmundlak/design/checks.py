@@ -91,6 +91,18 @@ def check_design(design: Design) -> None:
             check_unit_of_exposure(variable, design)
 
 
+def check_correlated_weights(design: Design) -> None:
+    """Each residual is modelled given those before it, so only a common weight applies to their joint density."""
+    for block in design.blocks:
+        variables = [member.owner for member in block.members if isinstance(member.owner, Variable)]
+        if any(variable.coding.recording.is_weighted for variable in variables):
+            measured = [variable.measurements(design.sample) for variable in variables]
+            weights = np.ma.array([own.weights for own in measured], mask=[~own.observed for own in measured])
+            if np.ma.ptp(weights, axis=0).any():
+                names = listing(variable.name for variable in variables)
+                raise ModelError(f"The residuals of {names} are correlated, so they need the same weights().")
+
+
 def _check_group_level(variable: Variable, linear: Linear, sample: Sample) -> None:
     assert variable.spec.unit is not None
     grouping = sample.grouping(variable.spec.unit)

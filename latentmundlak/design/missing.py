@@ -36,7 +36,8 @@ def complete_rows(sample: Sample, variables: dict[str, VariableSpec], dropna: bo
         if is_first.any() and not dropna:
             raise lag.place.error(
                 f"{lag} has no value in {is_first.sum()} rows ({sample.row_labels(is_first)}): nothing was observed "
-                "one step earlier. lag(within(x, gr=g, latent=True), ...) keeps them; dropna=True leaves them out."
+                "one step earlier. lag(within(x, gr=g, latent=True), ...) keeps them. dropna=True leaves them out, "
+                "but an observed lag also takes up the groups' stable differences."
             )
         is_complete &= ~is_first
     if not is_complete.any():

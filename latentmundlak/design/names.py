@@ -27,22 +27,22 @@ R_FUNCTIONS: dict[str, Any] = {
 _R_HINTS = {
     "factor": "C(x)",
     "as.factor": "C(x)",
-    "cbind": "p(successes, trials) or counts(a, b)",
+    "cbind": "p(successes, successes + failures) or counts(a, b)",
     "mvbind": "bf(...) + bf(...)",
     "s": "bs(x, df=5) or hsgp(x, m=10, c=2)",
-    "gp": "hsgp(x, m=10, c=2)",
+    "gp": "hsgp(x, m=10, c=3), with twice the c of gp()",
     "ifelse": "np.where(test, yes, no)",
-    "mean": "between(x, gr=g)",
+    "mean": "np.mean(x), or between(x, gr=g) for a group's mean",
     "ave": "between(x, gr=g)",
     "ns": "bs(x, df=5)",
     "relevel": "T(x, ref='level')",
     "interaction": "a:b",
     "gr": "the grouping factor alone, as in (1|g)",
-    "ar": "lag(within(y, gr=g, latent=True), gr=g, time=t)",
+    "ar": "lag(within(y, gr=g, latent=True), gr=g, time=t), which lags the outcome and not its residual",
     "pmax": "np.maximum(a, b)",
     "pmin": "np.minimum(a, b)",
     **{name: f"np.{name}(x)" for name in ("round", "floor", "sign", "median")},
-    "sd": "np.std(x)",
+    "sd": "np.std(x, ddof=1)",
 }
 
 

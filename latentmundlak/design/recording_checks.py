@@ -83,5 +83,6 @@ def _check_total_weight(variable: Variable, weights: np.ndarray) -> None:
             f"The weights of {variable.name} say how many times each row was observed, so the fit counts "
             f"{weights.sum():,.0f} rows where the data has {len(weights):,}. If they are survey or inverse-probability "
             "weights, its intervals are wrong, even after rescaling them. Those need sampling_weights=, which this "
-            "version does not have yet. Until then, fit without them, and add what decided the selection as predictors."
+            "version does not have yet. If selection did not depend on the outcome, leave the weights out, and add "
+            "what it depended on as predictors."
         )

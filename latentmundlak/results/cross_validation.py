@@ -80,7 +80,8 @@ def _held_out_groups(fit: Fit, by: str) -> GroupKey:
             if sum(len(home) == 1 for home in homes) >= (grouping.size - 1) / 2:
                 raise ModelError(
                     f"LOO by {by} is refused: {term.name} gives each group a coefficient of its own, about which "
-                    "the other groups say nothing. Leave out rows instead, or use (1|g)."
+                    "the other groups say nothing. Leave out rows instead, or use (1|g) "
+                    "with between() of each predictor."
                 )
     return key
 
