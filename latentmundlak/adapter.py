@@ -25,8 +25,12 @@ from bambi.priors import PriorScaler
 from bambi.transformations import transformations_namespace
 from bambi.utils import is_hsgp_term
 from formulae.utils import row_khatri_rao_sparse
+from pytensor.compile.mode import Mode
+from pytensor.link.basic import PerformLinker
 
 from latentmundlak.errors import ModelError, near_miss
+
+THROUGH_NUMPY = Mode(PerformLinker(), "fast_compile")  # PyTensor's own FAST_COMPILE still builds a C module
 
 families = bambi.families
 TRANSFORMATIONS: dict[str, Any] = transformations_namespace
@@ -209,7 +213,7 @@ def build_hsgp(term: Any, level_dims: tuple[str, ...]) -> Any:
     coords = builder.coords | {f"{name}_weights_dim": np.arange(np.prod(term.m) - first)}
     model.add_coords({dim: values for dim, values in coords.items() if dim not in model.coords})
     inputs, by = _hsgp_inputs(term, term.term.data)
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+    with pytensor.config.change_flags(mode=THROUGH_NUMPY):
         kernels = enumerate(builder.get_covariance_functions())
         term.hsgp = [pm.gp.HSGP(m=list(term.m), L=list(term.L[index]), cov_func=kernel) for index, kernel in kernels]
         # The first call also fixes each basis's centre, at that of its training inputs.
@@ -241,8 +245,7 @@ def hsgp_basis(term: Any, columns: np.ndarray) -> np.ndarray:
     """A built process's basis at any inputs, with a column for each weight in the weights' own order."""
     inputs, by = _hsgp_inputs(term, columns)
     bases = [
-        process.prior_linearized(inputs)[0].eval(mode="FAST_COMPILE")[:, int(term.drop_first) :]
-        * (by == index)[:, None]
+        process.prior_linearized(inputs)[0].eval(mode=THROUGH_NUMPY)[:, int(term.drop_first) :] * (by == index)[:, None]
         for index, process in enumerate(term.hsgp)
     ]
     return np.stack(bases, axis=-1).reshape(len(inputs), -1)

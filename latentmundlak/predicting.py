@@ -11,7 +11,7 @@ from latentmundlak.errors import ModelError
 from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
-from latentmundlak.results.tree import interface_attrs
+from latentmundlak.results.tree import interface_attrs, observed_data
 
 type Groups = dict[str, xr.Dataset]
 
@@ -71,7 +71,7 @@ def _as_group(values: xr.DataArray, name: str) -> xr.Dataset:
 def r2_score(fit: Fit, summary: bool) -> Any:
     """As in Bambi, the fitted values stay in the fit's posterior if it had none."""
     outcome, naming = fit.design.outcome, fit.table.naming
-    parent, observed = naming.of(outcome.parent), fit.idata["observed_data"].to_dataset()
+    parent, observed = naming.of(outcome.parent), observed_data(fit.table)
     if outcome.coding.recording.has_limits and not fit.design.is_plain:
         raise ModelError(f"r2_score() is refused: {outcome.name} is censored or truncated. Compare fits with loo().")
     prediction = Prediction(fit, None, 0)

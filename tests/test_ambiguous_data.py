@@ -134,19 +134,8 @@ def test_collinear_columns_still_fit_and_their_sum_is_identified():
     [
         ("y ~ (1|g)", "gaussian", DATA.assign(g=(DATA.index // 3 + 2**24).astype("float32")), "single precision"),
         ("y ~ f", "gaussian", DATA.assign(f=pd.to_datetime(DATA["k"], unit="D").dt.date), "'f' holds dates"),
-        ("f ~ x", "bernoulli", DATA, "'a' is modelled against all the others"),
-        ("f ~ 0 + x", "cumulative", DATA.assign(f=np.resize(["low", "mid", "high"], 42)), "'high', 'low', 'mid'"),
-        ("f ~ 0 + x", "sratio", DATA.assign(f=np.resize(["1 no", "2 some", "10 all"], 42)), "alphabetically"),
-        ("y ~ I((x > 0) + (w > 0))", "gaussian", DATA, "Between booleans, + means 'or'"),
     ],
 )
 def test_where_bambis_reading_may_surprise_it_is_named(formula, family, data, cause):
     with pytest.warns(UserWarning, match=re.escape(cause)):
         lm.Model(formula, data, family=family)
-
-
-@pytest.mark.parametrize("levels", [["a", "b", "c"], ["1 low", "2 mid", "3 high"], [2, 10, 30]])
-@pytest.mark.filterwarnings("error")
-def test_numbered_or_lettered_levels_have_an_order(levels):
-    model = lm.Model("f ~ 0 + x", DATA.assign(f=np.resize(levels, 42)), family="cumulative")
-    assert list(model.design.outcome.coding.levels) == levels

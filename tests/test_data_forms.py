@@ -113,7 +113,7 @@ FORMS = {
         f"{dtype} factor": lambda data, dtype=dtype: data.assign(f=data["f"].astype(dtype))
         for dtype in ("object", "string[python]", "string[pyarrow]", "category")
     },
-    "unused factor levels": lambda data: data.assign(f=pd.Categorical(data["f"], ["c", "_", "b", "a"])),
+    "unused factor levels": lambda data: data.assign(f=pd.Categorical(data["f"], ["_", "a", "__", "b", "c"])),
     "small time": lambda data: data.assign(t=data["t"].astype("uint8")),
     "years": lambda data: data.assign(t=data["t"] + 1990.0),
     "months": lambda data: data.assign(t=pd.period_range("2020-11", periods=5, freq="M")[data["t"]]),

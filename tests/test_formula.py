@@ -167,16 +167,28 @@ def test_idle_text_keeps_bambis_meaning_with_a_warning(formula):
     assert caught[0].filename == __file__
 
 
+X = DATA["x"]
+
+
 @pytest.mark.parametrize(
-    ("term", "advice", "values"),
+    ("term", "values"),
     [
-        ("I(-x**2)", "Write -(a**b)", DATA["x"] ** 2),
-        ("I(0 < x < 1)", "(a < x) * (x < b)", DATA["x"] <= 0),
+        ("I(-x ** 2)", -(X**2)),
+        ("np.exp(-x ** 2 / 2)", np.exp(-(X**2) / 2)),
+        ("I(2 ** -x ** 2)", 2 ** -(X**2)),
+        ("I(x ** 2 ** 3)", X**8),
+        ("I(0 < x < 1)", X.between(0, 1)),
+        ("I(2 >= x * 2 > -1 > -2)", X.between(-0.5, 1)),
+        ("I((x < 0) + (x > 1))", ~X.between(0, 1)),
+        ("I(1 * (x > 0) + (x > 1))", 1 * (X > 0) + (X > 1)),
+        ("I(1 * (x > 0) + (x > 1) > 0)", X > 0),
+        ("I(-1 * (x > 0))", -1 * (X > 0)),
     ],
 )
-def test_bambis_order_of_operations_is_kept_and_named(term, advice, values):
-    with pytest.warns(UserWarning, match=re.escape(advice)):
-        model = lm.Model(f"y ~ {term}", DATA)
+@pytest.mark.filterwarnings("error")
+def test_arithmetic_means_what_it_says(term, values):
+    model = lm.Model(f"y ~ {term}", DATA)
+    assert "(" in term[3:] or term in model.table.slots
     np.testing.assert_allclose(model.design.outcome.predictors["mu"].terms[1].plug_in[:, 0], values)
 
 

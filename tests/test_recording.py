@@ -186,6 +186,7 @@ def test_known_standard_errors_and_gaps_stand_beside_censoring():
     [
         ("b", "bernoulli", COEFFICIENTS),
         ("p(k, n)", "binomial", COEFFICIENTS),
+        ("o", "cumulative", {"x": 0.3, "threshold": [-0.5, 1]}),
         ("f", "categorical", {"Intercept": [0.2, -0.4], "x": [0.3, 0.1]}),
         ("counts(k, b, n)", "multinomial", {"Intercept": [0.2, -0.4], "x": [0.3, 0.1]}),
     ],
@@ -308,6 +309,25 @@ def test_an_imputed_predictor_is_integrated_over_its_own_range(additions):
     total, grid = model.plan(True).density.total(), np.linspace(-20, 12, 161)
     found = [evaluate([total], vector_at(model, values), {"x_latent": np.array([z, 0, 0, 0])})[0][0] for z in grid]
     assert integrate.trapezoid(np.exp(found) * stats.norm.pdf(grid), grid) == pytest.approx(expected, rel=1e-4)
+
+
+def test_correlated_residuals_share_their_weights():
+    data = grouped_data().assign(times=lambda d: 1 + d.index % 3)
+    values = {"Intercept": 1, "sigma": 2, "x_Intercept": 0.3, "x_sigma": 1.5, "cor(y, x)": 0.4}
+    first = lm.bf("y | weights(times) ~ 1") + lm.set_rescor(True)
+    expected = stats.multivariate_normal([1, 0.3], [[4, 1.2], [1.2, 2.25]]).logpdf(data[["y", "x"]]) @ data["times"]
+    assert log_likelihood(lm.Model(first + lm.bf("x | weights(times) ~ 1"), data), values) == pytest.approx(expected)
+    with pytest.raises(lm.ModelError, match="same weights"):
+        lm.Model(first + lm.bf("x ~ 1"), data)
+
+
+@pytest.mark.parametrize("left", ["y | cens(status, y2) + trunc(lb, ub)", "weighted(censored(y, y2, status), w)"])
+def test_a_fit_is_saved_with_its_recording(left, tmp_path):
+    model = model_of(left, recorded("poisson"), "poisson")
+    idata = model.fit(20, chains=1, cores=1, random_seed=1, progressbar=False, compute_convergence_checks=False)
+    model.save(tmp_path / "fit", idata)
+    loaded, draws = lm.load(tmp_path / "fit")
+    assert loaded.waic(draws).elpd == model.waic(idata).elpd
 
 
 REFUSED = [

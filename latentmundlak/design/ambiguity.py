@@ -110,17 +110,6 @@ def check_not_dates(column: pd.Series, name: str) -> None:
         )
 
 
-def check_order(levels: pd.Index, name: str) -> None:
-    """Text has no order of its own, unless it is numbered or lettered."""
-    if len(levels) < 3 or not types.is_string_dtype(levels) or (text := levels.astype(str)).str.len().max() == 1:
-        return
-    if not pd.to_numeric(text.str.extract(r"^(-?\d+)", expand=False)).is_monotonic_increasing:
-        warn(
-            f"{name!r} has no order of its own, so its levels are taken alphabetically: {listing(levels, 10)}. "
-            "Give their order with pandas.Categorical(..., categories=[...], ordered=True)."
-        )
-
-
 def check_not_numbers(column: pd.Series, name: str) -> None:
     """Refuse a text column that is numbers, perhaps with decimal commas or with words for missing values."""
     if (labels := _text_labels(column)) is None:

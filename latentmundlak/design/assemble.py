@@ -42,7 +42,7 @@ class Options:
 def design_of(description: Description, data: Any, env: Environment, options: Options) -> Design:
     """Checks the data, and makes every decision that the formulas leave open."""
     specs = variables_of(description)
-    sample = _training_sample(specs, as_pandas(data), env, options)
+    sample = _training_sample(specs, as_pandas(data), env, options, description.is_plain)
     codings = {name: coding_of(spec, sample, options.family, options.link) for name, spec in specs.items()}
     variables = variables_with(specs, codings, sample)
     check_special_terms(variables, sample)
@@ -54,12 +54,15 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
     checks.check_design(Design(sample, variables, [], description.is_plain))
     design = named_design(sample, variables, description)
     design.blocks = correlation_blocks(variables, description.rescor, sample)
+    checks.check_correlated_weights(design)
     return design
 
 
-def sample_of(specs: dict[str, VariableSpec], frame: pd.DataFrame, kept: np.ndarray | None, env: Environment) -> Sample:
+def sample_of(
+    specs: dict[str, VariableSpec], frame: pd.DataFrame, kept: np.ndarray | None, env: Environment, is_plain: bool
+) -> Sample:
     """The training sample: the rows that `kept` marks, or all."""
-    sample = Sample(frame, env) if kept is None else Sample(frame[kept], env, uncut=frame)
+    sample = Sample(frame if kept is None else frame[kept], env, uncut=frame, is_plain=is_plain)
     factors = (factor for spec in specs.values() for factor in spec.response.factor_expressions())
     sample.factors.update({str(factor): factor for factor in factors if not isinstance(factor, LazyVariable)})
     sample.kept = kept
@@ -90,13 +93,15 @@ def new_sample(design: Design, data: Any) -> Sample:
     return Sample(new_frame(specs, as_pandas(data), training.frame[design.columns()]), training.env, training)
 
 
-def _training_sample(specs: dict[str, VariableSpec], data: pd.DataFrame, env: Environment, options: Options) -> Sample:
+def _training_sample(
+    specs: dict[str, VariableSpec], data: pd.DataFrame, env: Environment, options: Options, is_plain: bool
+) -> Sample:
     for spec in specs.values():
         check_response_names(spec.response, data, env)
     frame = training_frame(list(specs.values()), data, options.categorical)
-    sample = sample_of(specs, frame, None, env)
+    sample = sample_of(specs, frame, None, env, is_plain)
     for factor in sample.factors.values():
         if any(special.is_latent for special in specials(factor)):
             raise error_at(factor, f"The grouping factor {factor} cannot be latent.")
     is_complete = complete_rows(sample, specs, options.dropna)
-    return sample if is_complete.all() else sample_of(specs, frame, is_complete, env)
+    return sample if is_complete.all() else sample_of(specs, frame, is_complete, env, is_plain)

@@ -5,13 +5,15 @@ import numpy as np
 from latentmundlak.design.collinearity import check_collinearity, check_varies
 from latentmundlak.design.identification import check_latent_mean, check_levels_differ, check_unit_of_exposure
 from latentmundlak.design.names import error_at
+from latentmundlak.design.outcome_labels import check_outcome_labels
 from latentmundlak.design.recording_checks import check_recording
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.responses import SUPPORT
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.submodels import dependants, specials_about, uses
 from latentmundlak.errors import ModelError, listing, warn
-from latentmundlak.formula.calls import specials
+from latentmundlak.formula.calls import column_names, has_latent, parts, specials
+from latentmundlak.formula.evaluation import Operation
 
 _ALLOWED = {
     "positive": ("positive", lambda y: y > 0),
@@ -26,6 +28,7 @@ def check_variable(variable: Variable, variables: dict[str, Variable], sample: S
     spec, coding, measured = variable.spec, variable.coding, variable.measurements(sample)
     lazy, additions, family = spec.response.expression, spec.additions, coding.family.name
     values = measured.primary[measured.observed]
+    check_outcome_labels(variable, sample, is_plain)
     check_recording(variable, sample, is_plain)
     if np.ptp(values) == 0 and not (measured.is_censored.any() or (is_plain and coding.recording.is_wrapped)):
         message = f"{spec.name} is constant: it has the same value in every row"
@@ -68,6 +71,7 @@ def check_design(design: Design) -> None:
     sample = design.sample
     check_levels_differ(design)
     for variable in design.variables.values():
+        _check_arithmetic(variable, sample)
         for other in dependants(variable, design.variables)[1:]:
             if found := uses(variable, other):
                 raise error_at(found[0], f"{variable.name} and {other.name} predict each other, which is a cycle.")
@@ -101,6 +105,16 @@ def check_correlated_weights(design: Design) -> None:
             if np.ma.ptp(weights, axis=0).any():
                 names = listing(variable.name for variable in variables)
                 raise ModelError(f"The residuals of {names} are correlated, so they need the same weights().")
+
+
+def _check_arithmetic(variable: Variable, sample: Sample) -> None:
+    response, rows = variable.spec.response, variable.measurements(sample).rows
+    for part in (part for lazy in response.all_expressions() for part in parts(lazy) if isinstance(part, Operation)):
+        is_data = not has_latent(part) and response.parameters.keys().isdisjoint(column_names(part))
+        if is_data and not part.is_evaluated:  # in a non-linear formula
+            rows.evaluate(part)
+        if part.misreading:
+            raise error_at(part, part.misreading)
 
 
 def _check_group_level(variable: Variable, linear: Linear, sample: Sample) -> None:

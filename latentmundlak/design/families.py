@@ -10,7 +10,6 @@ from formulae.terms.call_resolver import LazyVariable
 from formulae.transforms import Proportion
 
 from latentmundlak import adapter
-from latentmundlak.design.ambiguity import check_order
 from latentmundlak.design.frame import as_levels
 from latentmundlak.design.missing import selected_rows
 from latentmundlak.design.names import error_at
@@ -18,17 +17,20 @@ from latentmundlak.design.recording import bare, recording_of
 from latentmundlak.design.responses import LEVELLED_SHAPES, Coding
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.units import observed_rows
-from latentmundlak.errors import listing, warn
+from latentmundlak.errors import listing
 from latentmundlak.formula.calls import Lazy, column_names
 from latentmundlak.formula.variables import VariableSpec
 
 
 def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any) -> Coding:
-    coding = _bare_coding(bare(spec, sample.env), sample, default_family, link)
-    return replace(coding, recording=recording_of(spec, sample.env))
+    recording = recording_of(spec, sample.env)
+    follows_bambi = sample.is_plain and not recording.is_wrapped
+    return replace(
+        _bare_coding(bare(spec, sample.env), sample, default_family, link, follows_bambi), recording=recording
+    )
 
 
-def _bare_coding(spec: VariableSpec, sample: Sample, default_family: Any, link: Any) -> Coding:
+def _bare_coding(spec: VariableSpec, sample: Sample, default_family: Any, link: Any, follows_bambi: bool) -> Coding:
     lazy = spec.response.expression
     rows = sample.rows(observed_rows(spec, sample.rows(selected_rows(sample, spec))))
     if rows.size == 0:
@@ -46,12 +48,9 @@ def _bare_coding(spec: VariableSpec, sample: Sample, default_family: Any, link: 
     if reference is not None and shape != "binary":
         raise error_at(lazy, "Index notation for response is only available for 'bernoulli' family.")
     if shape == "binary":
-        return Coding(family, shape, *_binary_levels(spec, values, reference))
+        return Coding(family, shape, *_binary_levels(spec, values, reference, follows_bambi))
     if shape in LEVELLED_SHAPES:
-        coding = Coding(family, shape, as_levels(values).categories)
-        if coding.is_ordinal and isinstance(lazy, LazyVariable) and not _is_ordered(spec, sample):
-            check_order(coding.levels, spec.name)
-        return coding
+        return Coding(family, shape, as_levels(values).categories)
     if shape in ("multinomial", "multivariate"):
         return Coding(family, shape, _column_levels(lazy, raw, family))
     return Coding(family, shape)
@@ -84,7 +83,7 @@ def _usual_family(spec: VariableSpec, values: Any, sample: Sample) -> str:
     return "cumulative" if _is_ordered(spec, sample) else "categorical"
 
 
-def _binary_levels(spec: VariableSpec, values: Any, reference: str | None) -> tuple[pd.Index, Any]:
+def _binary_levels(spec: VariableSpec, values: Any, reference: str | None, follows_bambi: bool) -> tuple[pd.Index, Any]:
     lazy = spec.response.expression
     if np.ndim(values) != 1:
         raise error_at(lazy, "The 'bernoulli' family needs one column. For counts of successes use 'binomial'.")
@@ -99,12 +98,10 @@ def _binary_levels(spec: VariableSpec, values: Any, reference: str | None) -> tu
             raise error_at(lazy, f"A Bernoulli {spec.name} needs two values, but it has {listing(levels)}.")
         return levels, levels[1]
     if isinstance(values, pd.Categorical):
-        if len(levels) > 2:
-            warn(
-                f"{spec.name} has the levels {listing(levels)}, so {levels[0]!r} is modelled against all the others. "
-                f"To choose the level, write {spec.name}['level'] ~ ..."
-            )
-        return levels, levels[0]  # as in Bambi
+        if follows_bambi:
+            return levels, levels[0]
+        if not set(levels) <= {0, 1}:
+            return levels, levels[-1]
     if not np.isin(levels, (0, 1)).all():
         raise error_at(lazy, f"Numeric response must be all 0 and 1 for 'bernoulli' family, not {listing(levels)}.")
     return pd.Index([0, 1]), 1

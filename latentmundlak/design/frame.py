@@ -23,9 +23,18 @@ def as_pandas(data: Any) -> pd.DataFrame:
             raise ModelError(
                 f"'data' must be a pandas DataFrame, or a Polars or Arrow table, not {type(data).__name__}."
             ) from None
+        data = data.assign(
+            **{name: _in_label_order(column) for name, column in data.items() if column.dtype == "category"}
+        )
     if len(data) == 0:
         raise ModelError("'data' does not contain any observation.")
     return data
+
+
+def _in_label_order(column: pd.Series) -> pd.Series:
+    """Arrow and Polars list unordered labels as they first appear, which is no choice of the user's."""
+    is_unordered = column.dtype == "category" and not column.cat.ordered
+    return column.cat.reorder_categories(column.cat.categories.sort_values()) if is_unordered else column
 
 
 def cleaned(
@@ -65,7 +74,7 @@ def too_long_for_floats(column: pd.Series, bits: int = 53) -> np.ndarray:
 
 def _plain(column: pd.Series, name: str) -> pd.Series:
     if isinstance(column.dtype, pd.ArrowDtype) and not types.is_numeric_dtype(column):
-        column = pyarrow.array(column).to_pandas().set_axis(column.index)  # keeps the order of a dictionary
+        column = _in_label_order(pyarrow.array(column).to_pandas().set_axis(column.index))
     if isinstance(column.dtype, pd.CategoricalDtype):
         is_mixed = column.cat.categories.inferred_type.startswith("mixed") and not column.cat.ordered
         return _plain(column.astype(object), name).astype("category") if is_mixed else column

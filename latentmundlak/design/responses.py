@@ -85,6 +85,10 @@ class Coding:
     def is_discrete_choice(self) -> bool:
         return self.shape == "binary" or self.shape in LEVELLED_SHAPES
 
+    @property
+    def is_zero_or_one(self) -> bool:
+        return self.levels is not None and set(self.levels) <= {0, 1}
+
     def level_codes[T](self, values: T) -> T:
         """Maps a discrete variable's modelled values to its levels' places, and back."""
         is_reversed = self.shape == "binary" and self.levels is not None and self.success == self.levels[0]
@@ -214,7 +218,7 @@ def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:
     if coding.is_discrete_choice:
         assert coding.levels is not None
         values = rows.labels_or_numbers(lazy)
-        values = values.astype(int) if getattr(values, "dtype", None) == np.dtype(bool) else values
+        values = values.astype(int) if getattr(values, "categories", values).dtype == bool else values
         levels = coding.levels.astype(int) if coding.levels.dtype == bool else coding.levels
         codes = codes_among(values, levels, spec.name)
         return (codes == coding.levels.get_loc(coding.success) if coding.shape == "binary" else codes).astype(float)

@@ -29,6 +29,7 @@ class Sample:
         env: Environment,
         training: Sample | None = None,
         uncut: pd.DataFrame | None = None,
+        is_plain: bool = True,
     ) -> None:
         self.frame, self.env, self.size = frame, env, len(frame)
         self.training = training or self
@@ -38,6 +39,7 @@ class Sample:
         self.kept: np.ndarray | None = None  # marks this sample's rows in `uncut`
         self.nesting: dict[tuple[GroupKey, GroupKey], bool] = training.nesting if training else {}
         self._cache: dict[Hashable, Any] = {}
+        self.is_plain = is_plain  # Bambi would accept the formula, so labels are read as it reads them
         self.all_rows = Rows(self, None)
 
     @property
@@ -61,7 +63,8 @@ class Sample:
         def prepared() -> pd.Series:
             column = self.frame[name]
             if isinstance(column.dtype, pd.CategoricalDtype):
-                return pd.Series(self._in_training_order(as_levels(column), name), name=name)
+                levels = as_levels(column if self.is_plain else column.cat.as_ordered())  # Bambi sorts unordered ones
+                return pd.Series(self._in_training_order(levels, name), name=name)
             return column.reset_index(drop=True)
 
         return self.cached(("column", name), prepared)

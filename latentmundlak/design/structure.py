@@ -56,7 +56,8 @@ def design_from(
     calls = _calls(list(specs.values()))
     for place, state in structure.transforms:
         calls[place].stateful_transform = _learner(function_of(calls[place], env), state)
-    sample = _sample(structure, specs, cleaned_columns(list(specs.values()), data, options.categorical), env)
+    frame = cleaned_columns(list(specs.values()), data, options.categorical)
+    sample = _sample(structure, specs, frame, env, description.is_plain)
     codings = {name: _with_family(structure.variables[name].coding, spec, options) for name, spec in specs.items()}
     variables = variables_with(specs, codings, sample)
     for variable in variables.values():
@@ -81,13 +82,15 @@ def _learner(kind: Any, state: Any) -> Any:
     return learner
 
 
-def _sample(structure: Structure, specs: dict[str, VariableSpec], frame: pd.DataFrame, env: Environment) -> Sample:
-    sample = sample_of(specs, frame, structure.rows, env)
+def _sample(
+    structure: Structure, specs: dict[str, VariableSpec], frame: pd.DataFrame, env: Environment, is_plain: bool
+) -> Sample:
+    sample = sample_of(specs, frame, structure.rows, env, is_plain)
     for name, levels in structure.levels.items():
         if not sample.column(name).cat.categories.equals(levels):
             order = levels.append(frame[name].cat.categories.difference(levels, sort=False))
             frame = frame.assign(**{name: frame[name].cat.set_categories(order, ordered=True)})
-            sample = sample_of(specs, frame, structure.rows, env)
+            sample = sample_of(specs, frame, structure.rows, env, is_plain)
     sample.nesting.update(structure.nesting)
     return sample
 

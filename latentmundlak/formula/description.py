@@ -175,7 +175,7 @@ def _response(formula: ResponseFormula, shadowed: frozenset[str]) -> ResponseSpe
 def _predictor(tree: Syntax, is_nonlinear: bool, shadowed: frozenset[str]) -> PredictorSpec:
     if not is_nonlinear:
         return linear_spec(tree, shadowed)
-    resolver = LazyResolver(tree, shadowed, is_arithmetic=True)
+    resolver = LazyResolver(tree, shadowed)
     (_, first), *others = summands(tree)
     if len(others) > MAX_DEPTH:
         raise place_of(tree).error(f"A non-linear formula adds at most {MAX_DEPTH} parts. Move some to a parameter.")

@@ -10,7 +10,7 @@ import pandas as pd
 from formulae.categorical import CategoricalBox
 from formulae.terms.call_resolver import LazyCall, LazyOperator, get_function_from_module
 
-from latentmundlak.errors import warn
+from latentmundlak.errors import ModelError
 from latentmundlak.formula.syntax import Place
 
 type Function = Callable[[list[Any]], Any]
@@ -27,12 +27,13 @@ class Evaluation(NamedTuple):
 
 
 class Operation(LazyOperator):
-    sign: Place | None = None
+    is_evaluated = False
+    misreading = ""  # why NumPy's result in the training rows is not what the text says
 
     def eval(self, rows: Any, env: Any) -> Any:
-        values = [argument.eval(rows, env) for argument in self.args]
-        if self.symbol in "+-" and len(values) == 2 and all(_kind(value) == "b" for value in values):
-            return self._of_booleans(*values)
+        values, self.is_evaluated = [argument.eval(rows, env) for argument in self.args], True
+        if self.op in (operator.add, operator.sub, operator.neg) and all(_kind(value) == "b" for value in values):
+            return self._of_booleans(values, getattr(rows, "is_new", False))
         if self.symbol == "**" and all(isinstance(value, int) for value in values):
             base, exponent = values  # Python's integers would spend hours on 9**9**9; a float overflows at once
             return (float(base) if base.bit_length() * exponent > 128 else base) ** exponent
@@ -40,14 +41,28 @@ class Operation(LazyOperator):
             return _without_overflow(lambda operands: self.op(*operands), values)
         return self.op(*values)
 
-    def _of_booleans(self, first: Any, second: Any) -> Any:
+    def _of_booleans(self, values: list[Any], is_new: bool) -> Any:
         if self.op is operator.sub:
-            return first * 1 - second
-        if self.sign and (first & second).any():
-            message = "Between booleans, + means 'or', as in Bambi. To count them, write 1 * a + b."
-            warn(self.sign.marked(message))
-            self.sign = None  # once is enough
-        return first + second
+            return values[0] * 1 - values[1]
+        if self.op is operator.neg:
+            self.misreading = f"Before a boolean, - would mean 'not' in {self}. Write -1 * a, or 1 - a for 'not a'."
+        elif (values[0] & values[1]).any() and not self.misreading:
+            message = f"Between booleans, + would mean 'or' in {self}. Write 1 * a + b, or 1 * a + b > 0 for 'a or b'."
+            if is_new:
+                raise ModelError(message)
+            self.misreading = message
+        return self.op(*values)
+
+
+class Chain(Operation):
+    """a < x < b: both comparisons hold."""
+
+    def __init__(self, earlier: Operation, last: Operation) -> None:
+        super().__init__(operator.mul, earlier, last)
+
+    def __str__(self) -> str:
+        earlier, last = self.args
+        return f"{earlier} {last.symbol} {last.args[1]}"
 
 
 class Call(LazyCall):

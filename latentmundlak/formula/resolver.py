@@ -8,14 +8,14 @@ from typing import Any
 from formulae import expr
 from formulae.terms.call_resolver import CallResolver, LazyVariable
 
-from latentmundlak.errors import near_miss, warn
+from latentmundlak.errors import near_miss
 from latentmundlak.formula.arguments import bound_arguments, column_name, group_key, truth_value
 from latentmundlak.formula.calls import SIGNATURES, SPECIAL_NAMES, Lazy, Special, has_latent, literal, parts
-from latentmundlak.formula.evaluation import Call, Operation
-from latentmundlak.formula.syntax import Syntax, is_operation, name_of, place_of, subtrees
+from latentmundlak.formula.evaluation import Call, Chain, Operation
+from latentmundlak.formula.syntax import Syntax, is_operation, name_of, place_of
 
 MAX_ARGUMENTS = 500
-_COMPARISONS = ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+COMPARISONS = ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "EQUAL_EQUAL", "BANG_EQUAL")
 
 SCALES = ("link", "response", "sd")
 
@@ -23,13 +23,11 @@ SCALES = ("link", "response", "sd")
 class LazyResolver(CallResolver):
     """Resolves a call, and turns the special terms in it into records."""
 
-    def __init__(self, tree: Syntax, shadowed: frozenset[str], is_arithmetic: bool = False) -> None:
+    def __init__(self, tree: Syntax, shadowed: frozenset[str]) -> None:
         super().__init__(tree)
         self.shadowed = shadowed
-        # formulae reads -x**2 as (-x)**2. Formulas that Bambi accepts keep that; the others follow Python and R.
-        self.usual_powers = is_arithmetic or any(self._special_kind(part) for part in subtrees(tree))
 
-    def _special_kind(self, tree: Syntax) -> str | None:
+    def special_kind(self, tree: Syntax) -> str | None:
         if not isinstance(tree, expr.Call) or name_of(tree.callee) not in SPECIAL_NAMES:
             return None
         is_grouped = any(isinstance(arg, expr.Assign) and name_of(arg.name) == "gr" for arg in tree.args)
@@ -50,14 +48,16 @@ class LazyResolver(CallResolver):
         if tree.operator.kind not in self.BINARY_OPERATORS:
             message = f"{tree.operator.lexeme!r} has no meaning inside a call or a non-linear formula."
             raise tree.operator.place.error(message)
-        if self.usual_powers and (regrouped := _with_usual_power(tree)):
+        if regrouped := with_usual_power(tree):
             return regrouped.accept(self)
-        _warn_of_unusual_order(tree)
-        operation = Operation(
-            self.BINARY_OPERATORS[tree.operator.kind], tree.left.accept(self), tree.right.accept(self)
-        )
-        operation.sign = getattr(tree.operator, "place", None)
-        return operation
+        op, left = self.BINARY_OPERATORS[tree.operator.kind], tree.left.accept(self)
+        if is_operation(tree, *COMPARISONS) and is_operation(tree.left, *COMPARISONS):
+            _check_chain(tree)
+            return Chain(left, Operation(op, tree.left.right.accept(self), tree.right.accept(self)))
+        return Operation(op, left, tree.right.accept(self))
+
+    def visitUnaryExpr(self, tree: Syntax) -> Lazy:
+        return Operation(self.UNARY_OPERATORS[tree.operator.kind], tree.right.accept(self))
 
     def visitCallExpr(self, tree: Syntax) -> Lazy:
         if not isinstance(tree.callee, expr.Variable) or tree.callee.level is not None:
@@ -65,7 +65,7 @@ class LazyResolver(CallResolver):
         if len(tree.args) > MAX_ARGUMENTS:
             raise place_of(tree).error(f"A call takes at most {MAX_ARGUMENTS} arguments.")
         _check_keywords(tree)
-        kind = self._special_kind(tree)
+        kind = self.special_kind(tree)
         if kind:
             return self._special(kind, tree)
         call = super().visitCallExpr(tree)
@@ -101,7 +101,7 @@ class LazyResolver(CallResolver):
         return value
 
 
-def _with_usual_power(tree: Syntax) -> Syntax | None:
+def with_usual_power(tree: Syntax) -> Syntax | None:
     """-(x**2) for formulae's (-x)**2, and a**(b**c) for its (a**b)**c."""
     if not is_operation(tree, "STAR_STAR"):
         return None
@@ -113,13 +113,10 @@ def _with_usual_power(tree: Syntax) -> Syntax | None:
     return None
 
 
-def _warn_of_unusual_order(tree: Syntax) -> None:
-    """Bambi's reading stays, but it is not Python's."""
-    if _with_usual_power(tree):
-        message = "As in Bambi, -a**b is (-a)**b, and a**b**c is (a**b)**c. Write -(a**b), or add these parentheses."
-        warn(tree.operator.place.marked(message))
-    if is_operation(tree, *_COMPARISONS) and is_operation(tree.left, *_COMPARISONS):
-        warn(tree.operator.place.marked("As in Bambi, a < x < b is (a < x) < b. For a range, write (a < x) * (x < b)."))
+def _check_chain(tree: Syntax) -> None:
+    """x > 0 == z is a chain in Python, but is more often meant as (x > 0) == z."""
+    if {tree.operator.kind, tree.left.operator.kind} & {"EQUAL_EQUAL", "BANG_EQUAL"}:
+        raise tree.operator.place.error("Only <, <=, > and >= can be chained. Add parentheses, as in (x > 0) == z.")
 
 
 def _check_keywords(tree: Syntax) -> None:

@@ -75,7 +75,7 @@ def draws_along(array: xr.DataArray, dims: tuple[str, ...], index: np.ndarray | 
 def tree_of(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> xr.DataTree:
     recovery = _recovery(raw, seed)
     posterior, deferred = _posterior(plan, raw, recovery, omit_offsets)
-    groups = {"posterior": posterior, **raw.groups, "observed_data": _observed_data(plan)}
+    groups = {"posterior": posterior, **raw.groups, "observed_data": observed_data(plan.table)}
     if deferred:
         groups[STATE_GROUP] = state_of(plan, recovery, map(str, posterior.data_vars), raw.chains, omit_offsets)
     if raw.warmup is not None:
@@ -128,10 +128,8 @@ def observed_values(
     return xr.Variable(OBS_DIM, own.astype(int) if variable.coding.is_integer else own)
 
 
-def _observed_data(plan: Plan) -> xr.Dataset:
-    outcome = plan.table.design.outcome
-    measured = outcome.measurements(plan.table.design.sample)
-    variable = observed_values(plan.table, outcome, measured.response, measured.observed)
-    return dataset(
-        plan.table, {plan.table.naming.of(outcome.name): variable}, {OBS_DIM: np.flatnonzero(measured.observed)}
-    )
+def observed_data(table: ParameterTable) -> xr.Dataset:
+    outcome = table.design.outcome
+    measured = outcome.measurements(table.design.sample)
+    variable = observed_values(table, outcome, measured.response, measured.observed)
+    return dataset(table, {table.naming.of(outcome.name): variable}, {OBS_DIM: np.flatnonzero(measured.observed)})

@@ -1,5 +1,6 @@
 """The outcome's terms and parameters as the objects that Bambi scripts inspect."""
 
+import copy
 from typing import Any
 
 from formulae import terms as formulae_terms
@@ -37,12 +38,19 @@ def views_of(table: ParameterTable, model: Any) -> tuple[dict[str, Any], Any]:
         and outcome.coding.numeric_levels is not None
     ):
         rows = _AsLevels(rows.sample, rows.selected)
+    is_recoded = outcome.coding.shape == "binary" and (recording.is_wrapped or not table.design.is_plain)
+    if is_recoded:  # Bambi would take the first level
+        term = copy.copy(term)
+        term.components = [copy.copy(term.components[0])]
+        term.components[0].reference = outcome.coding.success
     matrix = ResponseMatrix(formulae_terms.Response(term))
     matrix.evaluate(rows, rows.sample.env)
     response = adapter.response_view(matrix, model)
     response.term.is_censored, response.term.is_weighted = recording.is_censored, recording.is_weighted
     response.term.is_constrained = recording.predicts_inside
     response.term.is_truncated = recording.is_truncated and not recording.predicts_inside
+    if is_recoded:
+        term.data = matrix.design_matrix = measured.primary[measured.observed].astype(int)
     if recording.is_wrapped and outcome.coding.shape == "scalar":
         term.data = matrix.design_matrix = measured.values[measured.observed]
     if outcome.name in aliases:

@@ -6,9 +6,9 @@ from typing import Any
 
 import xarray as xr
 
-from latentmundlak.recipe import Recipe
+from latentmundlak.recipe import Recipe, shadowed_specials
 from latentmundlak.storage.archive import Arrays
-from latentmundlak.storage.migration import designs, draws, priors
+from latentmundlak.storage.migration import designs, draws, meanings, priors
 from latentmundlak.storage.recipes import RecipeDecoder
 
 
@@ -29,7 +29,7 @@ class OldDecoder(RecipeDecoder):
 
 
 def migrated(recipe: Recipe, idata: xr.DataTree, rules: int) -> tuple[Recipe, xr.DataTree]:
-    recipe = replace(recipe, formulas=designs.formulas_as_then(recipe.formulas))
+    recipe = replace(recipe, formulas=meanings.formulas_as_then(recipe.formulas, shadowed_specials(recipe.namespace)))
     design = designs.design_as_then(recipe, idata, rules)
     slots = priors.slots_as_then(design, recipe)
     return recipe.resolved_as(design, slots), draws.in_model_coordinates(design, slots, recipe.naming, idata)

@@ -17,25 +17,25 @@ from latentmundlak.design.origins import Terms
 from latentmundlak.design.predictors import add_written_predictors
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.formula.calls import exact_text
-from latentmundlak.formula.containers import Formulas
 from latentmundlak.formula.description import describe
 from latentmundlak.formula.variables import variables_of
 from latentmundlak.recipe import Recipe, shadowed_specials
 from latentmundlak.spec.model import SubModel
 from latentmundlak.spec.terms import Alone, Generated, GroupKey, Mean, Origin
-
-
-def formulas_as_then(formulas: Formulas) -> Formulas:
-    return formulas
+from latentmundlak.storage.migration.meanings import coding_as_then
 
 
 def design_as_then(recipe: Recipe, idata: xr.DataTree, rules: int) -> Design:
     description, options = describe(recipe.formulas, shadowed_specials(recipe.namespace)), recipe.options
     specs, env = variables_of(description), environment([recipe.namespace])
     frame = cleaned_columns(list(specs.values()), recipe.data, options.categorical)
-    kept = complete_rows(sample_of(specs, frame, None, env), specs, dropna=True)
-    sample = sample_of(specs, frame, None if kept.all() else kept, env)
-    codings = {name: coding_of(spec, sample, options.family, options.link) for name, spec in specs.items()}
+    # Every formula read labels as Bambi does.
+    kept = complete_rows(sample_of(specs, frame, None, env, is_plain=True), specs, dropna=True)
+    sample = sample_of(specs, frame, None if kept.all() else kept, env, is_plain=True)
+    codings = {
+        name: coding_as_then(coding_of(spec, sample, options.family, options.link), spec, env)
+        for name, spec in specs.items()
+    }
     variables = variables_with(specs, codings, sample)
     for variable in variables.values():
         add_written_predictors(variable, sample, options.center_predictors)
