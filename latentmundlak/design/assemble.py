@@ -11,9 +11,10 @@ from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design import checks
 from latentmundlak.design.correlations import correlation_blocks
-from latentmundlak.design.defaults import add_default_submodels
+from latentmundlak.design.defaults import add_default_submodels, add_true_means
 from latentmundlak.design.families import coding_of
 from latentmundlak.design.frame import as_pandas
+from latentmundlak.design.full_device import add_all_means
 from latentmundlak.design.identification import check_special_terms
 from latentmundlak.design.intake import new_frame, training_frame
 from latentmundlak.design.missing import complete_rows
@@ -50,8 +51,11 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
         checks.check_variable(variable, variables, sample, description.is_plain)
     for variable in variables.values():
         add_written_predictors(variable, sample, options.center_predictors)
-    add_default_submodels(Terms(variables, sample))
+    terms = Terms(variables, sample)
+    add_all_means(terms)
+    add_default_submodels(terms)
     checks.check_design(Design(sample, variables, [], description.is_plain))
+    add_true_means(terms)
     design = named_design(sample, variables, description)
     design.blocks = correlation_blocks(variables, description.rescor, sample)
     checks.check_correlated_weights(design)

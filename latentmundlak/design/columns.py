@@ -34,6 +34,14 @@ class LatentFactor:
     contrasts: np.ndarray | None = None
 
 
+@dataclass(frozen=True)
+class ByGroup:
+    """`values` takes a sample and the variables that may not be read. A new group without a usable row gets NaN."""
+
+    group: GroupKey
+    values: Callable[[Sample, frozenset[str]], np.ndarray]
+
+
 @dataclass(eq=False)
 class Term:
     """Observed columns times any latent factors."""
@@ -49,6 +57,10 @@ class Term:
     component_kinds: list[str] = field(default_factory=list)
     source: FormulaeTerm = None
     stays_centred: bool = False  # the reported intercept holds at this term's mean, not at zero
+    prior_sd: np.ndarray | float | None = None  # in place of the default prior
+    is_mean_only: bool = False  # it is part of the latent mean, but not of the rows' predictor
+    by_group: ByGroup | None = None  # if its columns are estimates, one per group
+    mean_of: tuple[Term, GroupKey] | None = None  # if its columns are another term's observed group means
 
     @property
     def width(self) -> int:
@@ -70,7 +82,7 @@ class Term:
     def special(self) -> Special | None:
         """The special term, if the term is nothing else."""
         only = self.expressions[0] if len(self.expressions) == 1 else None
-        return only if isinstance(only, Special) else None
+        return only if isinstance(only, Special) and self.mean_of is None else None
 
     def names(self) -> list[str]:
         return [name for lazy in self.expressions for name in column_names(lazy)]
@@ -102,7 +114,10 @@ class Term:
             return means[rows.pick(rows.sample.grouping(group).codes)]
 
         name = f"between({self.name}, gr={':'.join(group)})"
-        return Term(name, "numeric", observed(training), observed, self.levels, expressions=self.expressions)
+        columns = observed(training)
+        return Term(
+            name, "numeric", columns, observed, self.levels, expressions=self.expressions, mean_of=(self, group)
+        )
 
 
 def intercept(rows: Rows) -> Term:

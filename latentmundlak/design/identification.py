@@ -3,16 +3,20 @@
 import itertools
 
 import numpy as np
+from formulae.terms.call_resolver import LazyOperator
 
+from latentmundlak.design.finite import check_size
 from latentmundlak.design.groups import Grouping, rounding_of
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, listing, warn
-from latentmundlak.formula.calls import Special
+from latentmundlak.formula.calls import ALL_MEANS, LISTING_KINDS, Lazy, Special
+from latentmundlak.formula.terms import LinearSpec
 
 
 def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
     written = [special for variable in variables.values() for special in variable.spec.response.specials()]
+    _check_spellings(variables, written)
     for special in written:
         if special.group is not None and sample.grouping(special.group).size == 1:
             raise special.place.error(f"{special} needs several groups, but {':'.join(special.group)} has only one.")
@@ -28,6 +32,24 @@ def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
                 _check_one_centring(special, own, sample)
             if special.kind == "lag" and special.is_latent:
                 _check_latent_lag(special, variable, variables[special.x.variable], sample)
+
+
+def _check_spellings(variables: dict[str, Variable], written: list[Special]) -> None:
+    specs = (spec for variable in variables.values() for spec in variable.spec.response.predictors())
+    requests = [request for spec in specs if isinstance(spec, LinearSpec) for request in spec.all_means]
+    for special in written:
+        if special.kind == ALL_MEANS and special not in requests:
+            raise special.place.error(f"{special} stands for several terms, so it must be added by itself.")
+        if special.kind in LISTING_KINDS and _is_sum(special.x):
+            raise special.place.error(
+                f"In {special}, '+' could list terms or add them up. A list takes no brackets and no '-', and cannot "
+                f"stand inside another call. For the sum, write I({special.x})."
+            )
+
+
+def _is_sum(lazy: Lazy) -> bool:
+    is_chain = isinstance(lazy, LazyOperator) and lazy.symbol in ("+", "-") and len(lazy.args) == 2
+    return is_chain and (lazy.symbol == "+" or _is_sum(lazy.args[0]))
 
 
 def _check_each_level(special: Special, sample: Sample) -> None:
@@ -73,6 +95,8 @@ def check_latent_mean(variable: Variable, special: Special, sample: Sample) -> N
             f"{special} needs a numeric, two-valued or ordered {variable.name}, but it has the unordered levels "
             f"{levels}. Convert it to numbers, order it, or give each level's indicator a latent() of its own."
         )
+    if special.size is not None:
+        check_size(variable, special, sample)
     if special.latent or special.scale == "response":
         if coding.is_ordinal:
             raise special.place.error(

@@ -124,6 +124,8 @@ def _columns_in(lazy: Lazy, needed: np.ndarray | bool) -> Iterator[Need]:
         yield from ((lazy, name, True) for name in (*(lazy.group or ()), *filter(None, [lazy.time])))
         if lazy.idx is not None:
             yield lazy, lazy.idx, needed
+        if lazy.size is not None:
+            yield from _columns_in(lazy.size, True)
         if lazy.is_latent or lazy.kind == "lag":
             return
         needed = True  # a group's mean takes all its rows

@@ -1,17 +1,34 @@
 """Makes the terms that nobody wrote from their records, for a new model and a saved one alike."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from formulae import terms as formulae_terms
 
-from latentmundlak.design.columns import Term, evaluate_terms, intercept
+from latentmundlak.design.columns import ByGroup, Term, evaluate_terms, intercept
+from latentmundlak.design.moments import Strata, chance_shares
 from latentmundlak.design.records import GroupTerm, Linear, Variable
 from latentmundlak.design.sample import Rows, Sample
 from latentmundlak.formula.calls import Lazy, Special, exact_text, parts
+from latentmundlak.formula.syntax import Place
 from latentmundlak.formula.terms import single_term
-from latentmundlak.spec.model import SubModel
-from latentmundlak.spec.terms import Alone, Deviation, Generated, Kept, Mean, Origin, Written
+from latentmundlak.spec.model import SubModel, TrueMean
+from latentmundlak.spec.terms import (
+    Alone,
+    Between,
+    Deviation,
+    Estimated,
+    Generated,
+    GroupKey,
+    Kept,
+    Mean,
+    Origin,
+    Shrinkage,
+    Written,
+)
 
 
 class Terms:
@@ -19,12 +36,15 @@ class Terms:
 
     def __init__(self, variables: dict[str, Variable], sample: Sample) -> None:
         self.variables, self.sample = variables, sample
-        self._made: dict[Origin, Term] = {}
+        self._cache: dict[Hashable, Any] = {}
+
+    def cached[T](self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]
 
     def __getitem__(self, origin: Origin) -> Term:
-        if origin not in self._made:
-            self._made[origin] = self._make(origin)
-        return self._made[origin]
+        return self.cached(origin, lambda: self._make(origin))
 
     def on_all_rows(self, origin: Origin) -> Term:
         return on_rows(self[origin], self.sample.all_rows)
@@ -41,8 +61,76 @@ class Terms:
         variable.submodel = submodel
         variable.predictors[variable.parent] = Linear(variable.prefix, constant + terms, effects)
 
+    def add_true_mean(self, variable: Variable, group: GroupKey, record: TrueMean) -> None:
+        variable.true_means[group], start = record, 0
+        for origin in record.terms if record.means else ():
+            places = slice(start, start := start + self.observed(origin, self.sample).shape[1])
+            variable.mean_columns[group, self[origin]] = partial(self._some_estimates, record.means, places)
+
+    def add_means(self, variable: Variable, parameter: str, origins: tuple[Origin, ...]) -> None:
+        """The terms that between(gr=) stands for."""
+        linear, rows = variable.predictors[parameter], variable.measurements(self.sample).rows
+        assert isinstance(linear, Linear)
+        variable.added_means[parameter] = (*variable.added_means.get(parameter, ()), *origins)
+        linear.terms += [on_rows(self[origin], rows) for origin in origins]
+
+    def observed(self, origin: Origin, sample: Sample) -> np.ndarray:
+        """The term's columns on all the sample's rows, without any latent factor."""
+        term = self[origin]
+        is_at_hand = sample is self.sample and not term.factors and len(term.plug_in) == sample.size
+        return term.plug_in if is_at_hand else term.observed(sample.all_rows)
+
+    def exposure(self, name: str, sample: Sample, is_read: bool = True) -> np.ndarray:
+        """On the rows, as numbers or shares of trials, with NaN in the gaps."""
+        variable = self.variables[name]
+        measured = variable.measurements(sample, is_read)
+        values = measured.primary / (np.maximum(measured.trials, 1) if variable.coding.shape == "trials" else 1)
+        values = np.where(measured.observed, values, np.nan)
+        return values if variable.spec.unit is None else values[sample.grouping(variable.spec.unit).codes]
+
+    def estimates(self, estimated: Estimated, sample: Sample, unread: frozenset[str] = frozenset()) -> np.ndarray:
+        """For each of the sample's groups. A fitted one keeps its values."""
+
+        def values() -> np.ndarray:
+            fitted = sample.grouping(estimated.group).fitted
+            if fitted is None:
+                return estimated.values
+            result = estimated.values[fitted] * (fitted >= 0)[:, None]
+            if estimated.shrinkage and (fitted < 0).any():
+                result[fitted < 0] = self._shrunk(estimated.shrinkage, estimated.group, sample, unread)[fitted < 0]
+            return result
+
+        return sample.cached((estimated, unread), values)
+
+    def _some_estimates(self, estimated: Estimated, places: slice, sample: Sample) -> np.ndarray:
+        return self.estimates(estimated, sample)[:, places]
+
+    def _shrunk(self, shrinkage: Shrinkage, group: GroupKey, sample: Sample, unread: frozenset[str]) -> np.ndarray:
+        sources = [self.observed(origin, sample) for origin in shrinkage.sources]
+        exposures = [self.exposure(name, sample, name not in unread) for name in shrinkage.exposures]
+        columns = np.column_stack([np.ones(sample.size), *sources, *exposures])
+        strata = Strata(sample, group, shrinkage.members, np.flatnonzero(np.isfinite(columns).all(axis=1)))
+        means = strata.means(strata.of_members(columns))
+        shares = chance_shares(shrinkage.signal, shrinkage.noise, strata.sizes)
+        values = means @ shrinkage.linear - (means @ shrinkage.basis * shares) @ shrinkage.back
+        return np.where(strata.sizes[:, None] > 0, values, np.nan)
+
+    def _estimated_term(self, estimated: Estimated) -> Term:
+        def observed(rows: Rows) -> np.ndarray:
+            codes = rows.pick(rows.sample.grouping(estimated.group).codes)
+            return np.nan_to_num(self.estimates(estimated, rows.sample))[codes]
+
+        width, by_group = estimated.values.shape[1], ByGroup(estimated.group, partial(self.estimates, estimated))
+        levels = list(range(width)) if width > 1 else None
+        return Term(estimated.name, "numeric", observed(self.sample.all_rows), observed, levels, by_group=by_group)
+
     def generated(self, term: Generated, rows: Rows) -> Term:
-        return replace(on_rows(self[term.origin], rows), stays_centred=term.stays_centred)
+        return replace(
+            on_rows(self[term.origin], rows),
+            stays_centred=term.stays_centred,
+            prior_sd=term.prior_sd,
+            is_mean_only=term.is_mean_only,
+        )
 
     def _make(self, origin: Origin) -> Term:
         match origin:
@@ -56,10 +144,15 @@ class Terms:
                 lazy = self.variables[origin.variable].spec.response.expression
                 place = next(special.place for special in self._specials() if special.variable == origin.variable)
                 return self._alone(Special("within", lazy, place, origin.group, latent=True, options=("latent=True",)))
+            case Between():
+                lazy = self._written_part(origin.text)
+                return self._alone(Special("between", lazy, getattr(lazy, "place", None) or Place("", 0), origin.group))
             case Mean():
                 return self.on_all_rows(origin.source).group_means(origin.group, self.sample.all_rows)
             case Kept():
                 return self[origin.source].keeping(np.array(origin.columns))
+            case Estimated():
+                return self._estimated_term(origin)
 
     def _specials(self) -> list[Special]:
         return [special for variable in self.variables.values() for special in variable.spec.response.specials()]

@@ -65,13 +65,27 @@ def _group_means(variable: Variable, special: Special, sample: Sample, scale: st
         levels = coding.numeric_levels if coding.shape == "binary" else None
         means = centre + deviations if levels is None else levels[0] + (levels[1] - levels[0]) * (centre + deviations)
     elif coding.shape != "scalar":
-        means = scipy_special.logit(centre) * (not coding.is_ordinal) + deviations / (centre * (1 - centre))
+        means = scipy_special.logit(centre) * (not coding.is_ordinal) + deviations * _slope_at(variable, centre)
     else:
-        link = coding.family.link[variable.parent].link
-        at_centre, nearby = link(np.array([centre, centre * (1 + 1e-4)]))
-        is_identity = coding.family.link[variable.parent].name == "identity"
-        means = at_centre + deviations * (1 if is_identity else (nearby - at_centre) / (centre * 1e-4))
+        means = coding.family.link[variable.parent].link(np.array([centre])) + deviations * _slope_at(variable, centre)
     return np.asarray(means[grouping.codes])
+
+
+def link_slope(variable: Variable, sample: Sample) -> float:
+    """Roughly how far the predictor moves with the mean of the coded values, or of the share of successes."""
+    coding, measured = variable.coding, variable.measurements(sample)
+    values = (measured.primary / (np.maximum(measured.trials, 1) if coding.shape == "trials" else 1))[measured.observed]
+    top = values.max() if coding.is_discrete_choice else 1
+    return _slope_at(variable, values.mean() / top) / top
+
+
+def _slope_at(variable: Variable, centre: float) -> float:
+    link = variable.coding.family.link[variable.parent]
+    if variable.coding.shape != "scalar":
+        return 1 / (centre * (1 - centre))
+    if link.name == "identity":
+        return 1.0
+    return float(np.diff(link.link(np.array([centre, centre * (1 + 1e-4)])))[0] / (centre * 1e-4))
 
 
 def reliability(values: np.ndarray, rows: np.ndarray | None, grouping: Grouping) -> float:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from latentmundlak.design.columns import Term
 from latentmundlak.design.responses import Coding, Measurements, measurements_of
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import GroupKey, Lazy
 from latentmundlak.formula.variables import VariableSpec
-from latentmundlak.spec.model import SubModel
+from latentmundlak.spec.model import SubModel, TrueMean
+from latentmundlak.spec.terms import Origin
 
 
 @dataclass(eq=False)
@@ -66,6 +69,9 @@ class Variable:
     prefix: str  # of its parameters' names
     predictors: dict[str, Linear | Nonlinear] = field(default_factory=dict)  # by family or non-linear parameter
     submodel: SubModel | None = None  # what its predictor was made from, if it has no formula
+    true_means: dict[GroupKey, TrueMean] = field(default_factory=dict)
+    mean_columns: dict[tuple[GroupKey, Term], Callable[[Sample], np.ndarray]] = field(default_factory=dict)  # of those
+    added_means: dict[str, tuple[Origin, ...]] = field(default_factory=dict)  # by parameter, for between(gr=)
 
     @property
     def name(self) -> str:

@@ -41,7 +41,13 @@ def structure_of(design: Design) -> Structure:
             if type(call.stateful_transform) in _LEARNERS
         ),
         variables={
-            name: ResolvedVariable(variable.spec.unit, _without_own_family(variable.coding), variable.submodel)
+            name: ResolvedVariable(
+                variable.spec.unit,
+                _without_own_family(variable.coding),
+                variable.submodel,
+                variable.true_means,
+                variable.added_means,
+            )
             for name, variable in design.variables.items()
         },
         correlations=tuple(_correlation(block, design) for block in design.blocks),
@@ -63,9 +69,15 @@ def design_from(
     for variable in variables.values():
         add_written_predictors(variable, sample, options.center_predictors)
     terms = Terms(variables, sample)
-    for name, variable in variables.items():
-        if submodel := structure.variables[name].submodel:
-            terms.add_submodel(variable, submodel)
+    resolved = [(variable, structure.variables[name]) for name, variable in variables.items()]
+    for variable, record in resolved:
+        for parameter, origins in record.added_means.items():
+            terms.add_means(variable, parameter, origins)
+    for variable, record in resolved:
+        if record.submodel:
+            terms.add_submodel(variable, record.submodel)
+        for group, true_mean in record.true_means.items():
+            terms.add_true_mean(variable, group, true_mean)
     design = named_design(sample, variables, description)
     design.blocks = [_block(correlation, variables) for correlation in structure.correlations]
     return design

@@ -1,6 +1,7 @@
 """Expands the right-hand side of a linear formula into common and group terms."""
 
 import copy
+import itertools
 import math
 import operator
 from collections import Counter
@@ -12,7 +13,7 @@ from formulae import terms as formulae_terms
 from formulae.resolver import Resolver, ResolverError
 
 from latentmundlak.errors import ModelError, warn
-from latentmundlak.formula.calls import exact_text, specials
+from latentmundlak.formula.calls import ALL_MEANS, LISTING_KINDS, exact_text, specials
 from latentmundlak.formula.resolver import LazyResolver
 from latentmundlak.formula.syntax import Place, Syntax, children, is_operation, name_of, place_of, summands, unwrapped
 from latentmundlak.formula.terms import (
@@ -47,7 +48,32 @@ def linear_spec(tree: Syntax, shadowed: frozenset[str]) -> LinearSpec:
         GroupTermSpec(effect, term.factor, resolver.labels[term.name])
         for effect, term in zip(effects, model.group_terms, strict=True)
     ]
-    return LinearSpec(tuple(_separated(model.common_terms)), tuple(group))
+    is_request = [
+        any(getattr(lazy, "kind", "") == ALL_MEANS for lazy in expressions_of(t)[:1]) and len(t.components) == 1
+        for t in model.common_terms
+    ]
+    common = [term for term, asks in zip(model.common_terms, is_request, strict=True) if not asks]
+    requests = [expressions_of(term)[0] for term in itertools.compress(model.common_terms, is_request)]
+    return LinearSpec(tuple(_separated(common)), tuple(group), tuple(requests))
+
+
+def _one_call_each(call: Syntax, shadowed: frozenset[str]) -> list[Syntax]:
+    """between(a + b, gr=g) stands for between(a, gr=g) + between(b, gr=g), and likewise within() and latent()."""
+    is_named = [isinstance(argument, expr.Assign) and name_of(argument.name) == "x" for argument in call.args]
+    place = is_named.index(True) if any(is_named) else 0
+    if LazyResolver(call, shadowed).special_kind(call) not in LISTING_KINDS or not call.args:
+        return [call]
+    listed = summands(call.args[place].value if any(is_named) else call.args[place])
+    if len(listed) == 1 or any(sign == "MINUS" for sign, _ in listed):
+        return [call]
+    calls = [copy.copy(call) for _ in listed]
+    for own, (_, part) in zip(calls, listed, strict=True):
+        own.args = [
+            *call.args[:place],
+            expr.Assign(call.args[place].name, part) if any(is_named) else part,
+            *call.args[place + 1 :],
+        ]
+    return calls
 
 
 class TermResolver(Resolver):
@@ -60,7 +86,9 @@ class TermResolver(Resolver):
         self.spellings: dict[object, str] = {}
 
     def visitCallExpr(self, tree: Syntax) -> FormulaeTerm:
-        return single_term(LazyResolver(tree, self.shadowed).resolve())
+        calls = [tree] if self.is_response else _one_call_each(tree, self.shadowed)
+        terms = [single_term(LazyResolver(call, self.shadowed).resolve()) for call in calls]
+        return terms[0] if len(terms) == 1 else formulae_terms.Model(*dict.fromkeys(terms))
 
     def visitAssignExpr(self, tree: Syntax) -> FormulaeTerm:
         raise place_of(tree).error("'=' names an argument of a call; it cannot stand between terms.")
@@ -247,10 +275,14 @@ def _term_count(tree: Syntax) -> int:
             tree.operator.kind, left * right + left + right
         )
     else:
-        count = 1 if isinstance(tree, expr.Call) else max(1, sum(map(_term_count, children(tree))))
+        count = _listed(tree) if isinstance(tree, expr.Call) else max(1, sum(map(_term_count, children(tree))))
     if count > MAX_TERMS + 1:
         raise place_of(tree).error(f"The formula expands to more than {MAX_TERMS:,} terms, which is the limit.")
     return count
+
+
+def _listed(call: Syntax) -> int:
+    return len(_one_call_each(call, frozenset()))
 
 
 def _has_group_term(tree: Syntax) -> bool:

@@ -17,12 +17,14 @@ type Lazy = Any  # formulae's lazy classes share no base
 SIGNATURES = {
     "between": (("x", "gr"), 2),
     "within": (("x", "gr", "latent"), 2),
-    "latent": (("x", "gr", "family", "scale", "trials"), 2),
+    "latent": (("x", "gr", "family", "scale", "trials", "adjusted", "size"), 2),
     "me": (("x", "se", "gr"), 2),
     "mi": (("x", "idx"), 1),
     "lag": (("x", "gr", "time"), 3),
 }
 SPECIAL_NAMES = frozenset(SIGNATURES)
+LISTING_KINDS = ("between", "within", "latent")  # these take a list of terms
+ALL_MEANS = "all means"  # the kind of between(gr=g), which has no x
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,8 @@ class Special:
     time: str | None = None
     idx: str | None = None
     trials: Lazy | None = None
+    size: Lazy | None = None
+    adjusted: bool = False
     family: str | None = None
     scale: str = "link"
     latent: bool = False
@@ -49,7 +53,9 @@ class Special:
     def spelt(self, spell: Any) -> str:
         positional = [spell(part) for part in (self.x, self.se) if part is not None]
         group = [f"gr={':'.join(self.group)}"] if self.group else []
-        return f"{self.kind}({', '.join([*positional, *group, *self.options])})"
+        return (
+            f"{'between' if self.kind == ALL_MEANS else self.kind}({', '.join([*positional, *group, *self.options])})"
+        )
 
     @property
     def variable(self) -> str:
@@ -80,7 +86,7 @@ def operands(lazy: Lazy) -> list[Lazy]:
         case LazyCall():
             return [*lazy.args, *lazy.kwargs.values()]
         case Special():
-            return [part for part in (lazy.x, lazy.se, lazy.trials) if part is not None]
+            return [part for part in (lazy.x, lazy.se, lazy.trials, lazy.size) if part is not None]
     return []
 
 

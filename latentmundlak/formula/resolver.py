@@ -10,7 +10,7 @@ from formulae.terms.call_resolver import CallResolver, LazyVariable
 
 from latentmundlak.errors import near_miss
 from latentmundlak.formula.arguments import bound_arguments, column_name, group_key, truth_value
-from latentmundlak.formula.calls import SIGNATURES, SPECIAL_NAMES, Lazy, Special, has_latent, literal, parts
+from latentmundlak.formula.calls import ALL_MEANS, SIGNATURES, SPECIAL_NAMES, Lazy, Special, has_latent, literal, parts
 from latentmundlak.formula.evaluation import Call, Chain, Operation
 from latentmundlak.formula.syntax import Syntax, is_operation, name_of, place_of
 
@@ -72,6 +72,10 @@ class LazyResolver(CallResolver):
         return _placed(Call(call.callee, call.args, call.kwargs), tree)
 
     def _special(self, kind: str, tree: Syntax) -> Special:
+        if kind == "between" and all(isinstance(argument, expr.Assign) for argument in tree.args):
+            named = bound_arguments(tree, ("gr", "x"), 1)
+            if "x" not in named:
+                return Special(ALL_MEANS, None, place_of(tree), group_key(named["gr"]))
         given = bound_arguments(tree, *SIGNATURES[kind], synonyms={"sdx": "se"})
         fields: dict[str, Any] = {}
         options = []
@@ -85,13 +89,13 @@ class LazyResolver(CallResolver):
         return special
 
     def _argument(self, kind: str, key: str, tree: Syntax) -> Any:
-        if key in ("x", "se", "trials"):
+        if key in ("x", "se", "trials", "size"):
             return tree.accept(self)
         if key == "gr":
             return group_key(tree)
         if key in ("time", "idx"):
             return column_name(tree, f"{key}=")
-        if key == "latent":
+        if key in ("latent", "adjusted"):
             return truth_value(tree, key)
         value = tree.value if isinstance(tree, expr.Literal) else None
         if not isinstance(value, str):
@@ -146,7 +150,7 @@ def _check_nesting(special: Special) -> None:
     if special.kind == "lag" and is_latent_centred:
         if special.x.group != special.group:
             raise special.place.error(f"{special} must centre and lag within the same groups.")
-    elif any(has_latent(part) for part in (special.x, special.se, special.trials) if part is not None):
+    elif any(has_latent(part) for part in (special.x, special.se, special.trials, special.size) if part is not None):
         raise special.place.error(
             f"{special} is not supported: {special.kind}() cannot take a latent value. "
             "For gaps in an exposure, write mi(x) + latent(x, gr=g)."

@@ -111,7 +111,7 @@ def parse(text: str, add_intercept: bool = True) -> tuple[Syntax, Syntax]:
         raise ModelError(f"A formula must be a string, not {type(text).__name__}.")
     if len(text) > MAX_LENGTH:
         raise ModelError(f"The formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
-    tokens = _tokens(text, add_intercept)
+    tokens = tokens_of(text, add_intercept)
     parser = _Parser(tokens)
     try:
         tree = parser.parse()
@@ -131,7 +131,7 @@ def parse(text: str, add_intercept: bool = True) -> tuple[Syntax, Syntax]:
     return tree.left, tree.right
 
 
-def _tokens(text: str, add_intercept: bool) -> list[Token]:
+def tokens_of(text: str, add_intercept: bool) -> list[Token]:
     if not text.strip():
         raise ModelError("The formula is empty. Write it as 'outcome ~ predictors'.")
     scanner = _Scanner(text)

@@ -7,7 +7,7 @@ from typing import Any
 from formulae import terms as formulae_terms
 from formulae.terms.call_resolver import LazyVariable
 
-from latentmundlak.formula.calls import Lazy, exact_text
+from latentmundlak.formula.calls import Lazy, Special, exact_text
 
 type FormulaeTerm = Any  # formulae's Term or Intercept
 
@@ -43,11 +43,12 @@ class GroupTermSpec:
 class LinearSpec:
     common: tuple[FormulaeTerm, ...]
     group: tuple[GroupTermSpec, ...]
+    all_means: tuple[Special, ...] = ()  # each between(gr=), whose terms only the data can tell
 
     def expressions(self) -> list[Lazy]:
         """The components of every term, apart from the grouping factors."""
         terms = [*self.common, *(term.expression for term in self.group)]
-        return [lazy for term in terms for lazy in expressions_of(term)]
+        return [*(lazy for term in terms for lazy in expressions_of(term)), *self.all_means]
 
     def factors(self) -> list[Lazy]:
         return [lazy for term in self.group for lazy in expressions_of(term.factor)]

@@ -19,6 +19,8 @@ class VariableSpec:
     unit: GroupKey | None = None  # one true value per group rather than per row
     has_true_value: bool = False  # the true value enters a predictor
     mean_groups: tuple[GroupKey, ...] = ()  # where its latent mean is used
+    adjusted: frozenset[GroupKey] = frozenset()  # where that mean holds at the covariates' grand means
+    sizes: tuple[tuple[GroupKey, Lazy], ...] = ()  # where it is the mean of so many members
     is_centred: bool = False  # its deviation from a latent mean enters a predictor
     own_lag: Special | None = None  # its latent-centred autoregression
     is_correlated: bool = False  # with the other such variables on its unit
@@ -48,6 +50,7 @@ def variables_of(description: Description) -> dict[str, VariableSpec]:
         for index, response in enumerate(description.responses)
     }
     first_uses: dict[str, Special] = {}
+    first_means: dict[tuple[str, GroupKey | None], Special] = {}
     for response in description.responses:
         own_lags = _own_lags(response)
         if own_lags:
@@ -61,6 +64,8 @@ def variables_of(description: Description) -> dict[str, VariableSpec]:
             variable = variables.get(special.variable, unwritten)
             if exact_text(variable.response.expression) != exact_text(special.x):
                 raise special.place.error(f"Two different variables are both named {variable.name}. Make one a column.")
+            if special.kind == "latent":
+                _check_same_mean(first_means.setdefault((special.variable, special.group), special), special)
             if special.uses_latent_mean:
                 variables[special.variable] = _with_mean(variable, special)
             else:
@@ -94,6 +99,10 @@ def _with_mean(variable: VariableSpec, special: Special) -> VariableSpec:
         response = replace(response, additions=additions, family=response.family or "binomial")
     assert special.group is not None
     groups = tuple(dict.fromkeys([*variable.mean_groups, special.group]))
+    if special.adjusted:
+        variable = replace(variable, adjusted=variable.adjusted | {special.group})
+    if special.size is not None:
+        variable = replace(variable, sizes=tuple({special.group: special.size, **dict(variable.sizes)}.items()))
     is_centred = variable.is_centred or special.latent
     return replace(variable, response=response, mean_groups=groups, is_correlated=True, is_centred=is_centred)
 
@@ -122,6 +131,13 @@ def _with_true_value(variable: VariableSpec, special: Special) -> VariableSpec:
         is_me=special.kind == "me",
         is_correlated=variable.is_correlated or special.kind == "me" or not is_written,
     )
+
+
+def _check_same_mean(first: Special, special: Special) -> None:
+    if (first.adjusted, _value_text(first.size)) != (special.adjusted, _value_text(special.size)):
+        raise special.place.error(f"{first} and {special} give {first.variable} two different means; keep one.")
+    if special.size is not None and (special.adjusted or special.scale == "sd"):
+        raise special.place.error(f"{special} is refused: size= works with neither adjusted=True nor scale='sd'.")
 
 
 def _check_same_use(first: Special, special: Special) -> None:

@@ -17,7 +17,7 @@ from latentmundlak.design.records import Block, GroupTerm, Linear, Member, Varia
 from latentmundlak.design.responses import Measurements
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import GroupKey, Special
-from latentmundlak.graph import autoregression, families, predictors, true_values
+from latentmundlak.graph import autoregression, families, group_means, predictors, true_values
 from latentmundlak.graph.expression import (
     ONE,
     ZERO,
@@ -249,22 +249,31 @@ class Builder:
         """What a group's rows have in common in the variable's predictor."""
         formula = variable.predictors[variable.parent]
         assert isinstance(formula, Linear)
-        return predictors.linear(self, variable, formula, at=group)
+        return group_means.averaged(self, variable, group, predictors.linear(self, variable, formula, at=group))
 
     @once
     def latent_mean(self, variable: Variable, group: GroupKey, scale: str) -> Node:
+        """That of a finite group is in the variable's own units, on every scale."""
+        is_finite = group in dict(variable.spec.sizes)
+
+        def unknown() -> Node:
+            mean = self.group_part(variable, group)
+            own = group_means.in_own_units(self, variable, mean) if is_finite else None
+            return mean if own is None else group_means.of_members(self, variable, group, own)
+
         if scale == "link":
             what = Given(self.table.naming.of(variable.mean_name(group)), group=group)
-            return self.unless_fitted(what, self.units.group(group), lambda: self.group_part(variable, group))
-        mean, coding = self.latent_mean(variable, group, "link"), variable.coding
+            return self.unless_fitted(what, self.units.group(group), unknown)
+        mean = self.latent_mean(variable, group, "link")
         if scale == "sd":
             centre, sd = self.training().between_moments(variable, group)
             return (mean - centre) / sd
-        mean = families.inverse_link(coding.family.link[variable.parent], mean)
-        if coding.shape != "binary":
-            return mean
-        low, high = true_values.choice_values(self, variable)
-        return data(low) + data(high - low) * mean
+        return mean if is_finite else group_means.in_own_units(self, variable, mean)
+
+    @once
+    def unseen_part(self, variable: Variable, group: GroupKey) -> Node:
+        """A standard normal for the new groups in which the variable's covariates cannot be read."""
+        return effect(f"{variable.mean_name(group)} covariates", self.units.group(group))
 
     @once
     def between_moments(self, variable: Variable, group: GroupKey) -> tuple[Node, Node]:

@@ -15,7 +15,7 @@ from latentmundlak.design.names import error_at
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, specials
-from latentmundlak.graph import true_values
+from latentmundlak.graph import group_means, true_values
 from latentmundlak.graph.algebra import NotLinear, group_sum, linear_form
 from latentmundlak.graph.arithmetic import expression_of
 from latentmundlak.graph.expression import ONE, ZERO, Given, Node, add_all, data, dot, given, parameter, sqrt, square
@@ -38,13 +38,15 @@ def linear(
 ) -> Node:
     """The predictor of one level of the response, or the part of it that comes from `only` some terms.
 
-    With `at`, whatever varies inside those groups is replaced by its latent mean if it has one, and
-    otherwise by its grand mean.
+    With `at`, whatever varies inside those groups is replaced by its latent or estimated true mean. For
+    an adjusted mean, the grand mean stands in for the estimate.
     """
     table, site = builder.table, _Site(builder, variable, at)
     centres = dict(table.centring(formula))
     blocks, positions, parts = [], [], []
     for term in filter(only, formula.terms):
+        if term.is_mean_only and not (at and term.by_group and builder.sample.nests(at, term.by_group.group)):
+            continue
         if term.kind == "hsgp":
             if variable.spec.mean_groups or variable.spec.unit:
                 raise error_at(term.expressions[0], f"The sub-model of {variable.name} cannot hold {term.name}.")
@@ -60,6 +62,7 @@ def linear(
             latent_part = site.latent_part(term, own)
             if latent_part is not None:
                 parts.append(latent_part)
+            parts.append(site.unseen_part(term, own))
             columns = site.columns(term) if latent_part is None else np.zeros((site.unit.size, term.width))
             if latent_part is None or centre is not None:
                 blocks.append(columns if centre is None else columns - centre)
@@ -73,7 +76,8 @@ def linear(
         parts.insert(0, dot(matrix, position[is_used], unit))
     if builder.knowledge.has_group_effects or (variable.spec.is_latent and not variable.spec.is_outcome):
         for effect in (effect for effect in formula.effects if only(effect.term)):
-            if at is None or (effect.term.kind == "intercept" and builder.units.lies_in(at, effect.group)):
+            is_shared = effect.term.kind == "intercept" or at in variable.true_means
+            if at is None or (is_shared and builder.units.lies_in(at, effect.group)):
                 multipliers = site.separate_columns(effect.term)
                 parts += [builder.group_effect(effect, (index, level)) * x for index, x in enumerate(multipliers)]
     return add_all(parts)
@@ -116,7 +120,9 @@ class _Site:
     def columns(self, term: Term) -> np.ndarray:
         """The term's observed columns."""
         if self.at is None:
-            return self.measured.on_unit(term.observed(self.measured.rows))
+            return self.measured.on_unit(self._observed(term))
+        if estimates := self.variable.mean_columns.get((self.at, term)):
+            return estimates(self.builder.sample)
         training_rows = self.variable.measurements(self.builder.design.sample).rows
         training = term.observed(training_rows)
         varies = training_rows.sample.grouping(self.at).varies(training, training_rows.selected).any(axis=0)
@@ -126,7 +132,29 @@ class _Site:
         if varies.all() or term.kind == "intercept":
             return grand_means
         rows = self.measured.rows
-        return np.where(varies, grand_means, rows.sample.grouping(self.at).means(term.observed(rows), rows.selected))
+        return np.where(varies, grand_means, rows.sample.grouping(self.at).means(self._observed(term), rows.selected))
+
+    def _observed(self, term: Term) -> np.ndarray:
+        rows = self.measured.rows
+        if term.by_group is None:
+            return term.observed(rows)
+        values = term.by_group.values(rows.sample, self.builder.knowledge.unread)
+        return np.nan_to_num(values)[rows.pick(rows.sample.grouping(term.by_group.group).codes)]
+
+    def unseen_part(self, term: Term, positions: np.ndarray) -> Node:
+        """Where estimated columns cannot be had, they vary as they do among the fitted groups: as standard normals."""
+        builder, by_group = self.builder, term.by_group
+        if by_group is None or not (self.at is None or builder.sample.nests(self.at, by_group.group)):
+            return ZERO
+        is_unseen = np.isnan(by_group.values(builder.sample, builder.knowledge.unread)[:, 0])
+        if not is_unseen.any():
+            return ZERO
+        sd = sqrt(add_all(square(parameter(position)) for position in positions))
+        return (
+            data(is_unseen, builder.units.group(by_group.group))
+            * sd
+            * builder.unseen_part(self.variable, by_group.group)
+        )
 
     def offset(self, term: Term) -> Node:
         return (
@@ -204,9 +232,26 @@ class _Site:
             and (mean := self._latent_mean_of(lazy.x))
         ):
             return [mean]
+        if isinstance(lazy, Special) and (mean := self._true_mean_of(lazy)):
+            return [mean]
         values = training.all_rows.evaluate(lazy)
         means = [np.mean(values)] if factor.contrasts is None else factor.contrasts[values.cat.codes].mean(axis=0)
         return [data(mean) for mean in means]
+
+    def _true_mean_of(self, special: Special) -> Node | None:
+        """Of a latent value that has no latent mean at this level, from its own sub-model."""
+        builder, other = self.builder, self.builder.design.variables[special.variable]
+        if self.at is None or self.at not in self.variable.true_means or self.at not in other.true_means:
+            return None
+        mean = builder.group_part(other, self.at)
+        if special.kind == "latent" and special.scale == "link":
+            return mean
+        mean = group_means.in_own_units(builder, other, mean)
+        if special.kind != "within":
+            return mean
+        assert special.group is not None
+        is_outer = builder.sample.nests(self.at, special.group)
+        return mean - builder.expected_value(other, special.group) if is_outer else ZERO
 
     def _latent_mean_of(self, lazy: Lazy) -> Node | None:
         """The latent mean of another variable's column, in the column's own units."""

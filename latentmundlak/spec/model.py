@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from latentmundlak.spec.terms import Generated, GroupKey
+from latentmundlak.spec.terms import Estimated, Generated, GroupKey, Origin, Written
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,23 @@ class SubModel:
 
 
 @dataclass(frozen=True)
+class TrueMean:
+    """What makes the part of a predictor that a group's rows share into their true mean.
+
+    Without it, whatever varies inside the groups stays at its grand mean, which gives the adjusted mean.
+    """
+
+    terms: tuple[Written, ...]  # those that vary inside the groups
+    means: Estimated | None  # of their columns
+
+
+@dataclass(frozen=True)
 class ResolvedVariable:
     unit: GroupKey | None  # its level: one value per group, or else per row
     coding: Any  # design's Coding. It lacks the family if that is the user's own class
     submodel: SubModel | None
+    true_means: Mapping[GroupKey, TrueMean]
+    added_means: Mapping[str, tuple[Origin, ...]]  # by parameter: the terms that between(gr=) stands for
 
 
 @dataclass(frozen=True)

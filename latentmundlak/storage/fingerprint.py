@@ -63,7 +63,13 @@ def defaults_digest(recipe: Recipe) -> str:
     """Of what the defaults decided. Learnt numbers stay out, since another machine would round them otherwise."""
     assert recipe.resolved is not None
     variables = [
-        (v.unit, str(v.coding.success), v.coding.recording) for v in recipe.resolved.structure.variables.values()
+        (
+            v.unit,
+            str(v.coding.success),
+            v.coding.recording,
+            [mean.terms for mean in v.true_means.values() if mean.terms],
+        )
+        for v in recipe.resolved.structure.variables.values()
     ]
     return digest(
         [variables, {name: str(slot.prior) for name, slot in recipe.resolved.priors.items() if slot.is_default}]

@@ -8,9 +8,10 @@ from formulae.environment import Environment
 
 from latentmundlak.design.recording import wrappers
 from latentmundlak.design.responses import Coding
+from latentmundlak.formula.calls import LISTING_KINDS
 from latentmundlak.formula.containers import Formulas, ParameterFormula, ResponseFormula
 from latentmundlak.formula.resolver import COMPARISONS, LazyResolver, with_usual_power
-from latentmundlak.formula.syntax import Syntax, children, is_operation, parse, place_of, subtrees
+from latentmundlak.formula.syntax import Syntax, children, is_operation, name_of, parse, place_of, subtrees, tokens_of
 from latentmundlak.formula.variables import VariableSpec
 
 
@@ -32,6 +33,9 @@ def _with_parentheses(text: str, is_nonlinear: bool, shadowed: frozenset[str]) -
         if not any(map(LazyResolver(call, shadowed).special_kind, subtrees(call))):
             found += filter(with_usual_power, subtrees(call))
     marks = [mark for tree in found for mark in ((_start(tree.left), "("), (tree.operator.place.start, ")"))]
+    # A '+' inside between(), within() or latent() was a sum.
+    for argument in (argument for side in (left, right) for argument in _listing_arguments(side)):
+        marks += [(_start(argument), "("), (_end(text, _start(argument)), ")")] * is_operation(argument, "PLUS")
     for place, mark in sorted(marks, reverse=True):
         text = text[:place] + mark + text[place:]
     return text
@@ -54,6 +58,19 @@ def _start(tree: Syntax) -> int:
     while isinstance(tree, expr.Binary):
         tree = tree.left
     return int((tree.operator.place if isinstance(tree, expr.Unary) else place_of(tree)).start)
+
+
+def _listing_arguments(tree: Syntax) -> list[Syntax]:
+    calls = (part for part in subtrees(tree) if isinstance(part, expr.Call) and name_of(part.callee) in LISTING_KINDS)
+    return [given.value if isinstance(given, expr.Assign) else given for call in calls for given in call.args]
+
+
+def _end(text: str, start: int) -> int:
+    """Of the argument that starts there."""
+    depth, tokens = 0, (token for token in tokens_of(text, False) if token.lexeme and token.place.start >= start)
+    while (token := next(tokens)).kind not in ("COMMA", "RIGHT_PAREN") or depth:
+        depth += token.kind.startswith("LEFT_") - token.kind.startswith("RIGHT_")
+    return int(token.place.start)
 
 
 def coding_as_then(coding: Coding, spec: VariableSpec, env: Environment) -> Coding:

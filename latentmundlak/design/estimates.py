@@ -1,0 +1,174 @@
+"""What covariates say about a true mean, and their own true means. docs/mathematics.md derives both."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import stats
+
+from latentmundlak.design.levels import Level
+from latentmundlak.design.moments import Directions, Moments, chance_shares, slopes, whitened
+from latentmundlak.design.plug_ins import link_slope
+from latentmundlak.spec.terms import Estimated, Generated, Shrinkage
+
+_LEAST_SIGNAL = 0.02  # of a direction's noise; it sets only how the group sizes are weighted
+_LEAST_REAL = 0.1  # with a smaller share of their fit beyond chance, the columns are left out
+_LEAST_NOISE = 0.05  # with less noise in the means, an error in the within-group slopes does not matter
+_WIDE = 2.5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """How much of a target's variance some columns explain, and how much they would by chance."""
+
+    count: int
+    explained: float
+    sampling: float
+    leak: float = 0.0  # what the errors of the within-group slopes add to chance
+
+    @property
+    def chance(self) -> float:
+        return (self.sampling + self.leak) * (1 - self.explained)
+
+    @property
+    def real_share(self) -> float:
+        """James and Stein's factor, which is one for one or two columns."""
+        return max(0.0, 1 - max(self.count - 2, 0) / max(self.count, 1) * self.chance / max(self.explained, 1e-300))
+
+    @property
+    def is_clear(self) -> bool:
+        return self.count > 0 and self.explained * self.count > self.chance * stats.chi2.ppf(0.99, self.count)
+
+    @property
+    def leaked_share(self) -> float:
+        """Of the fitted slopes."""
+        return (1 - self.real_share) * self.leak / (self.sampling + self.leak)
+
+    def prior_sd(self) -> float:
+        """Of each standardised slope: the ridge that shrinks them by the real share, once the leak is taken out."""
+        kept = min(self.real_share / (1 - self.leaked_share), 1 - 1e-12)
+        return min(float(np.sqrt(kept / (1 - kept) * self.sampling / self.count * (1 - self.explained))), _WIDE)
+
+
+class Informants:
+    """The estimated true means of some sources, as predictors of the variable's."""
+
+    def __init__(
+        self, level: Level, sources: np.ndarray, given: np.ndarray, target: np.ndarray, is_freed: bool
+    ) -> None:
+        """If `is_freed`, the sources are free of the exposures' noise."""
+        self.level, self.sources, self.given, self.target, self.is_freed = level, sources, given, target, is_freed
+        found = level.whole.directions(sources, given)
+        basis, signal, noise = (part[..., ~found.is_fixed] for part in (found.basis, found.signal, found.noise))
+        self.directions = replace(found, basis=basis, signal=np.maximum(signal, _LEAST_SIGNAL * noise), noise=noise)
+        self.means = level.whole.all_means @ basis
+        self.shrunk = self.means * (1 - chance_shares(self.directions.signal, noise, level.whole.strata.sizes))
+        self.residuals = level.seen.means @ level.seen.net_between(target, given)[:, 0]
+        self.freedom = level.seen.between_freedom(given)
+        self.variance = self.residuals @ self.residuals / self.freedom
+        scaled = self.shrunk / np.maximum(self.shrunk.std(axis=0), 1e-300)
+        self.whitening = (
+            whitened(scaled.T @ scaled / len(scaled)) / np.maximum(self.shrunk.std(axis=0), 1e-300)[:, None]
+        )
+
+    @property
+    def evidence(self) -> Evidence:
+        """None can be had from more columns than half the groups."""
+        columns, moments = (self.shrunk @ self.whitening)[self.level.seen.is_seen], self.level.seen
+        if not 0 < 2 * columns.shape[1] <= self.freedom or self.variance == 0:
+            return Evidence(0, 0.0, 1.0)
+        fitted = columns @ np.linalg.lstsq(columns, self.residuals)[0]
+        noise = (self.target.T @ moments.within @ self.target).item()
+        leak = np.sum(self.directions.noise / self.means.var(axis=0)) * self.variance / (noise * moments.freedom or 1)
+        explained = min(fitted @ fitted / (self.residuals @ self.residuals), 1 - 1e-9)
+        return Evidence(columns.shape[1], explained, columns.shape[1] / self.freedom, leak * self.is_freed)
+
+    def terms(self) -> list[Generated]:
+        evidence, level = self.evidence, self.level
+        if not evidence.count or evidence.real_share < _LEAST_REAL:
+            return []
+        moved = self._without_leak(evidence.leaked_share) if evidence.leaked_share else self
+        unit = level.scales[level.places[level.variable.name].item()] * link_slope(level.variable, level.sample)
+        group, found = ":".join(level.group), moved.directions
+        shrinkage = _shrinkage(level, found.basis @ moved.whitening, replace(found, back=moved.whitening))
+        columns = Estimated(f"covariates(gr={group})", level.group, moved.shrunk @ moved.whitening, shrinkage)
+        terms = [Generated(columns, True, abs(unit) * np.sqrt(self.variance) * evidence.prior_sd())]
+        if self.is_freed and (errors := moved._errors()) is not None:
+            values = unit * np.sqrt(evidence.real_share) * errors
+            terms.append(Generated(Estimated(f"slope_errors(gr={group})", level.group, values, None), True, 1.0, True))
+        return terms
+
+    def _without_leak(self, share: float) -> "Informants":
+        """With that share of the sources' fit to the target put down to errors in their within-group slopes."""
+        moments = self.level.whole
+        target = moments.net_between(self.target, self.given)
+        sources = self.sources - share * self.target @ slopes(moments.products, self.sources, target)
+        return Informants(self.level, sources, self.given, self.target, self.is_freed)
+
+    def _errors(self) -> np.ndarray | None:
+        """How far each group's estimated mean moves with one standard error in each within-group slope."""
+        moments = self.level.whole
+        noise = (self.target.T @ moments.within @ self.target).item()
+        if noise * moments.chance < _LEAST_NOISE * self.variance:
+            return None
+        own = self.means - np.outer(self.residuals, self.residuals @ self.means) / (self.residuals @ self.residuals)
+        pulls = own @ np.linalg.pinv(own.T @ own / self.freedom, hermitian=True) * np.sqrt(self.directions.noise)
+        return np.asarray(pulls * np.sqrt(noise / moments.freedom) / moments.sizes[:, None])
+
+
+def within_evidence(moments: Moments, columns: np.ndarray, target: np.ndarray, design: np.ndarray) -> Evidence:
+    """What the columns explain of the target within groups, beyond the design."""
+    columns, target = moments.net_within(columns, design), moments.net_within(target, design)
+    count = whitened(columns.T @ moments.within @ columns).shape[1]
+    left, total = ((part.T @ moments.within @ part).item() for part in (moments.net_within(target, columns), target))
+    is_testable = 0 < 2 * count <= moments.freedom and total > 0
+    return Evidence(count, 1 - left / total, count / moments.freedom) if is_testable else Evidence(0, 0.0, 1.0)
+
+
+def true_means(level: Level, wanted: np.ndarray, is_design: np.ndarray, given: np.ndarray) -> Estimated:
+    """Of the wanted columns, in their own units. Those of a design are what the group-level terms make them."""
+    moments, design, sampled = level.whole, wanted[:, is_design], wanted[:, ~is_design]
+    net = moments.net_within(sampled, design)
+    found = moments.directions(net, given)
+    # Each column is its design part, which `given` settles, plus its random part.
+    design_part = np.zeros_like(wanted)
+    design_part[:, is_design], design_part[:, ~is_design] = design, sampled - net
+    linear, back = wanted - moments.net_between(design_part, given), np.zeros((len(found.noise), wanted.shape[1]))
+    back[:, ~is_design] = found.back
+    scales = np.nan_to_num(level.scales, posinf=0) @ wanted
+    linear, back = linear * scales + np.eye(len(wanted), 1) * (level.centres @ wanted), back * scales
+    means, shares = moments.all_means @ found.basis, chance_shares(found.signal, found.noise, moments.strata.sizes)
+    errors = (means - _told_by_exposure(level, wanted, given, found, means)) * shares
+    shrinkage = _shrinkage(level, linear, replace(found, back=back))
+    return Estimated("", level.group, moments.all_means @ linear - errors @ back, shrinkage)
+
+
+def _told_by_exposure(
+    level: Level, columns: np.ndarray, given: np.ndarray, found: Directions, means: np.ndarray
+) -> np.ndarray:
+    """An exposure that is higher than its covariates predict says that their true means are off their estimates too."""
+    moments, told = level.seen, np.zeros_like(means)
+    residual = moments.net_between(moments.net_within(level.target, columns), given)
+    own, means, freedom = moments.means @ residual[:, 0], means[moments.is_seen], moments.between_freedom(given)
+    noise, variance = (residual.T @ moments.within @ residual).item(), own @ own / freedom
+    signal, covariances = max(variance - moments.chance * noise, 0), own @ means / freedom
+    if not means.shape[1] or signal == 0:
+        return told
+    explained = min(np.sum(covariances**2 / (found.signal + moments.chance * found.noise)) / variance, 1)
+    covariances *= Evidence(means.shape[1], explained, means.shape[1] / freedom).real_share
+    covariances = covariances.clip(-np.sqrt(found.signal * signal), np.sqrt(found.signal * signal))
+    weights = covariances / (found.signal + found.noise / level.whole.strata.sizes[moments.is_seen, None])
+    left = np.maximum(signal - weights @ covariances, 0) + noise / moments.sizes
+    told[moments.is_seen] = np.outer((own - (weights * means).sum(axis=1)) / np.maximum(left, 1e-12), covariances)
+    return told
+
+
+def _shrinkage(level: Level, linear: np.ndarray, found: Directions) -> Shrinkage:
+    """The record names only what the estimate reads, so that new rows need no more."""
+    linear, basis = level.on_raw(linear), level.on_raw(found.basis)
+    is_read = linear.any(axis=1) | basis.any(axis=1)
+    sources = tuple(origin for origin in level.origins if is_read[level.places[origin]].any())
+    exposures = tuple(name for name in level.exposures if is_read[level.places[name]].any())
+    rows = np.concatenate([[0], *(level.places[key] for key in (*sources, *exposures))])
+    return Shrinkage(
+        sources, exposures, level.members, linear[rows], basis[rows], found.signal, found.noise, found.back
+    )

@@ -1,0 +1,120 @@
+"""An exposure and the terms beside it, as one level of the model sees them."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from latentmundlak.design.moments import Moments, Strata
+from latentmundlak.design.origins import Terms
+from latentmundlak.design.records import Variable
+from latentmundlak.spec.terms import GroupKey, Origin
+
+_SAME_MEAN = 1e-3  # the share of its variance by which a rounded group mean may differ from the exact one
+_STEADY = 0.25  # of the scatter that the groups' spreads would have in random rows
+
+
+class Level:
+    """Holds a one, the terms' columns and the exposures, all standardised. Matrices stand for combinations of these."""
+
+    def __init__(
+        self,
+        terms: Terms,
+        variable: Variable,
+        group: GroupKey,
+        origins: Iterable[Origin],
+        others: Iterable[GroupKey] = (),
+        exposures: Iterable[str] = (),
+    ) -> None:
+        """`others` are the variable's further levels, and `exposures` further variables."""
+        self.terms, self.variable, self.group, self.sample = terms, variable, group, terms.sample
+        self.origins, self.exposures = list(dict.fromkeys(origins)), list(dict.fromkeys([variable.name, *exposures]))
+        others = [other for other in others if not self.sample.nests(group, other)]
+        inner = self.sample.finest_first(other for other in others if self.sample.nests(other, group))
+        self.members, self.crossed = inner[-1] if inner else None, [other for other in others if other not in inner]
+        blocks = [terms.observed(origin, self.sample) for origin in self.origins]
+        blocks += [terms.exposure(name, self.sample)[:, None] for name in self.exposures]
+        ends = 1 + np.cumsum([block.shape[1] for block in blocks])
+        keys = [*self.origins, *self.exposures]
+        self.places = {key: np.arange(end - b.shape[1], end) for key, end, b in zip(keys, ends, blocks, strict=True)}
+        self.columns = np.hstack([np.ones((self.sample.size, 1)), *blocks])
+        is_seen = np.isfinite(blocks[len(self.origins)][:, 0])
+        self.seen_rows = None if is_seen.all() else np.flatnonzero(is_seen)
+        centres, scales = np.nanmean(self.columns, axis=0), np.nanstd(self.columns, axis=0)
+        centres[0], self.scales = 0, np.where(scales > 1e-14 * np.abs(centres), scales, np.inf)
+        self.scales[0] = 1
+        self.columns -= centres
+        self.columns /= self.scales
+        np.nan_to_num(self.columns, copy=False)
+        self.centres, self._from_raw = centres, np.diag(1 / self.scales)
+        self._from_raw[0] -= centres / self.scales
+
+    def of(self, keys: Iterable[Origin | str]) -> np.ndarray:
+        """The columns of these terms or exposures."""
+        places = np.concatenate([np.arange(0), *(self.places[key] for key in keys)])
+        return np.equal.outer(np.arange(len(self.scales)), places).astype(float)
+
+    @cached_property
+    def target(self) -> np.ndarray:
+        return self.of([self.variable.name])
+
+    @cached_property
+    def whole(self) -> Moments:
+        return self._moments(None)
+
+    @cached_property
+    def seen(self) -> Moments:
+        """Over the rows in which the variable was measured."""
+        return self.whole if self.seen_rows is None else self._moments(self.seen_rows)
+
+    def _moments(self, rows: np.ndarray | None) -> Moments:
+        strata = Strata(self.sample, self.group, self.members, rows)
+        return Moments(strata, *strata.swept(self.columns, self.group, self.crossed))
+
+    def on_raw(self, combinations: np.ndarray) -> np.ndarray:
+        """The same combinations, of the columns in their own units."""
+        return self._from_raw @ combinations
+
+    def varies(self, origin: Origin, group: GroupKey | None = None) -> bool:
+        return varies(self.terms, origin, group or self.group)
+
+    def given(self, origins: Iterable[Origin]) -> np.ndarray:
+        """The constant and these group-level terms, but for observed means of random rows, which share their noise."""
+        columns = self.of(origins)
+        varying = self.of(origin for origin in self.origins if self.varies(origin))
+        means = (self.whole.all_means - self.whole.all_means.mean(axis=0)) * np.nan_to_num(self.scales, posinf=0)
+        own, theirs = means @ columns, means @ varying
+        squares = np.square(own).sum(axis=0)
+        is_same = np.square(theirs).sum(axis=0)[:, None] + squares - 2 * theirs.T @ own < _SAME_MEAN * squares
+        for index in np.flatnonzero(is_same.any(axis=1)):
+            is_same[index] &= not self.is_steady(int(varying[:, index].argmax()))
+        return np.hstack([np.eye(len(self.scales), 1), columns[:, ~is_same.any(axis=0)]])
+
+    def scatter(self, place: int) -> float:
+        """How much a column's spread differs between groups: near one in random rows, and zero in a fixed design."""
+        moments = self.seen
+        squares = np.bincount(moments.strata.codes, moments.deviations[:, place] ** 2)
+        sizes = np.bincount(moments.strata.codes)
+        variances, sizes = squares[sizes > 1] / (sizes[sizes > 1] - 1), sizes[sizes > 1]
+        typical = (np.bincount(sizes, variances) / np.maximum(np.bincount(sizes), 1))[sizes]
+        ratios = np.divide(variances, typical, out=np.ones(len(sizes)), where=typical > 1e-12)
+        return float(np.mean(np.square(ratios - 1) * (sizes - 1) / 2)) if len(sizes) else 0.0
+
+    def is_steady(self, place: int) -> bool:
+        return self.scatter(place) < _STEADY
+
+    def is_design(self, origin: Origin, given: np.ndarray) -> bool:
+        """Whether the term's means vary less than chance allows, among groups of one size. Time's do."""
+        if any(not self.varies(origin, other) for other in self.crossed):
+            return True
+        moments, columns = self.whole, self.of([origin])
+        noise = moments.chance * np.trace(columns.T @ moments.within @ columns)
+        between, freedom = moments.between_alike(columns, given)
+        return bool(between < noise * moments.least_ratio(freedom))
+
+
+def varies(terms: Terms, origin: Origin, group: GroupKey) -> bool:
+    def check() -> bool:
+        return bool(terms.sample.grouping(group).varies(terms.observed(origin, terms.sample)).any())
+
+    return terms.cached(("varies", origin, group), check)

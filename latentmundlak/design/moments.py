@@ -1,0 +1,149 @@
+"""How columns vary within and between the groups of one level."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import stats
+
+from latentmundlak.design.groups import summing_matrix
+from latentmundlak.design.sample import Sample
+from latentmundlak.formula.calls import GroupKey
+
+_RANK = 1e-10  # a direction with less than this share of its columns' variance is rounding
+_LEAST_SWEPT = 10  # the means of smaller crossed groups are mostly noise, and stay part of it
+_SWEEPS = 4
+
+
+class Strata:
+    """A level's groups and their members: the rows, or the groups of the next level down."""
+
+    def __init__(self, sample: Sample, group: GroupKey, members: GroupKey | None, rows: np.ndarray | None) -> None:
+        grouping = sample.grouping(group)
+        self.sample, self.rows, self.count = sample, sample.rows(rows), grouping.size
+        self.codes, self._member_codes = self.rows.pick(grouping.codes), None
+        if members is not None:
+            member_of_row = self.rows.pick(sample.grouping(members).codes)
+            pairs = member_of_row * grouping.size + self.codes
+            _, firsts, self._member_codes = np.unique(pairs, return_index=True, return_inverse=True)
+            self.codes = self.codes[firsts]
+        self.sizes = np.bincount(self.codes, minlength=self.count)
+
+    def of_members(self, columns: np.ndarray) -> np.ndarray:
+        """`columns` has all the sample's rows."""
+        values = self.rows.pick(columns)
+        return values if self._member_codes is None else _means(values, self._member_codes, len(self.codes))
+
+    def means(self, members: np.ndarray) -> np.ndarray:
+        return _means(members, self.codes, self.count)
+
+    def swept(self, columns: np.ndarray, group: GroupKey, crossed: list[GroupKey]) -> tuple[np.ndarray, int]:
+        """The columns without the effects of large crossed groups, and how many effects that took."""
+        own = self.rows.pick(self.sample.grouping(group).codes)
+        groupings = [g for g in map(self.sample.grouping, crossed) if g.size * _LEAST_SWEPT <= self.sample.size]
+        columns = columns.copy() if groupings else columns
+        for grouping in groupings * _SWEEPS:
+            values = self.rows.pick(columns)
+            deviations = values - _means(values, own, self.count)[own]
+            columns -= _means(deviations, self.rows.pick(grouping.codes), grouping.size)[grouping.codes]
+        return columns, sum(grouping.size - 1 for grouping in groupings)
+
+
+def _means(values: np.ndarray, codes: np.ndarray, size: int) -> np.ndarray:
+    return np.asarray(summing_matrix(codes, size) @ values / np.maximum(np.bincount(codes, minlength=size), 1)[:, None])
+
+
+@dataclass(frozen=True)
+class Directions:
+    """Combinations of columns that are uncorrelated both within and between groups."""
+
+    basis: np.ndarray  # from the columns
+    back: np.ndarray  # to the columns that were decomposed
+    signal: np.ndarray  # the variance of their true means
+    noise: np.ndarray  # the variance within groups
+    is_fixed: np.ndarray  # their means vary less than chance allows
+
+
+class Moments:
+    """The first column is the constant. Combinations of the columns are matrices with a row for each."""
+
+    def __init__(self, strata: Strata, columns: np.ndarray, spent: int = 0) -> None:
+        members = strata.of_members(columns)
+        self.strata, self.all_means, self.is_seen = strata, strata.means(members), strata.sizes > 0
+        self.means, self.sizes = self.all_means[self.is_seen], strata.sizes[self.is_seen]
+        self.deviations = members - self.all_means[strata.codes]
+        self.freedom = max(len(members) - len(self.sizes) - spent, 1)
+        self.within = self.deviations.T @ self.deviations / self.freedom
+        self.chance = float(np.mean(1 / self.sizes))  # a mean's variance, per unit of the variance within
+
+    @cached_property
+    def products(self) -> np.ndarray:
+        return self.means.T @ self.means
+
+    def net_within(self, targets: np.ndarray, given: np.ndarray) -> np.ndarray:
+        """The targets, less their regression on `given` within groups."""
+        return targets - given @ slopes(self.within, targets, given)
+
+    def net_between(self, targets: np.ndarray, given: np.ndarray) -> np.ndarray:
+        """The targets, less their regression on the groups' means of `given`, which holds the constant."""
+        return targets - given @ slopes(self.products, targets, given)
+
+    def between(self, residuals: np.ndarray, freedom: int) -> np.ndarray:
+        means = self.means @ residuals
+        return means.T @ means / freedom
+
+    def between_alike(self, targets: np.ndarray, given: np.ndarray) -> tuple[float, int]:
+        """The total variance of the targets' means among groups of one size, and its degrees of freedom."""
+        distinct, classes = np.unique(self.sizes, return_inverse=True)
+        classes = classes if 10 * len(distinct) <= len(classes) else 0 * classes
+        own, known = (
+            m - _means(m, classes, len(distinct))[classes] for m in (self.means @ targets, self.means @ given)
+        )
+        whitening = whitened(known.T @ known)
+        freedom = max(len(classes) - classes.max() - 1 - whitening.shape[1], 1)
+        return float(np.square(own).sum() - np.square((known @ whitening).T @ own).sum()) / freedom, freedom
+
+    def between_freedom(self, given: np.ndarray) -> int:
+        return max(len(self.sizes) - given.shape[1], 1)
+
+    def directions(self, targets: np.ndarray, given: np.ndarray) -> Directions:
+        """Variance ratios that differ only as chance would make them get their common mean."""
+        residuals, freedom = self.net_between(targets, given), self.between_freedom(given)
+        within, between = targets.T @ self.within @ targets, self.between(residuals, freedom)
+        whitening = whitened(within + between)
+        noise, rotation = np.linalg.eigh(whitening.T @ within @ whitening)
+        basis, noise = whitening @ rotation, np.clip(noise, _RANK, 1)
+        ratios = (1 - noise) / (self.chance * noise)
+        is_fixed = ratios < self._edges(len(ratios), freedom)[0] * self.least_ratio(freedom)
+        if not is_fixed.all():
+            low, high = np.multiply(self._edges(len(ratios), freedom), max(np.median(ratios[~is_fixed]), 1))
+            is_alike = ~is_fixed & (ratios >= low) & (ratios <= high)
+            ratios[is_alike] = ratios[is_alike].sum() / max(is_alike.sum(), 1)
+        signal = np.maximum(ratios - 1, 0) * self.chance * noise
+        return Directions(residuals @ basis, basis.T @ (within + between), signal, noise, is_fixed)
+
+    def least_ratio(self, freedom: int) -> float:
+        """Means whose variance is a smaller share than this of what chance gives are not those of random rows."""
+        return min(float(stats.f.ppf(1e-3, freedom, self.freedom)), 0.9)
+
+    def _edges(self, count: int, freedom: int) -> tuple[float, float]:
+        """The Marchenko-Pastur range of so many sample variance ratios, if all the true ones are one."""
+        between, within = np.sqrt(max(count - 1, 0) / freedom), min(np.sqrt(max(count - 1, 0) / self.freedom), 0.9)
+        return float((max(1 - between, 0) / (1 + within)) ** 2), float(((1 + between) / (1 - within)) ** 2)
+
+
+def slopes(products: np.ndarray, targets: np.ndarray, given: np.ndarray) -> np.ndarray:
+    whitening = whitened(given.T @ products @ given)
+    return whitening @ (whitening.T @ (given.T @ products @ targets))
+
+
+def whitened(covariance: np.ndarray) -> np.ndarray:
+    """A basis in which the covariance is the identity, without its null directions. The columns have unit scale."""
+    variances, directions = np.linalg.eigh(covariance)
+    is_real = variances > _RANK * max(variances.max(initial=0), 1)
+    return directions[:, is_real] / np.sqrt(variances[is_real])
+
+
+def chance_shares(signal: np.ndarray, noise: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """For each group and direction, the share of its mean's variance that is sampling noise."""
+    return noise / (noise + signal * sizes[:, None])
