@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.replace import graph_replace, vectorize_graph
 
+from latentmundlak.adapter import THROUGH_NUMPY
 from latentmundlak.backend import Backend
 from latentmundlak.graph.pymc_model import OBS_DIM, entry_names
 from latentmundlak.results.fit import Fit
@@ -74,7 +75,7 @@ def log_prior(model: pm.Model, fit: Fit) -> xr.Dataset:
     batches = {
         inputs[v]: pt.constant(array.to_numpy().astype(v.dtype)) for v, array in zip(variables, arrays, strict=True)
     }
-    found = pytensor.function([], vectorize_graph(densities, batches), mode="FAST_COMPILE")()
+    found = pytensor.function([], vectorize_graph(densities, batches), mode=THROUGH_NUMPY)()
     result = {
         v.name: in_bambi_order(xr.Variable(array.dims[: np.ndim(density)], density))
         for v, array, density in zip(variables, arrays, found, strict=True)

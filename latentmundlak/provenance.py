@@ -12,6 +12,7 @@ import xarray as xr
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.graph.parameters import ParameterTable
+from latentmundlak.graph.true_values import is_unknown
 from latentmundlak.predicting import updated
 
 ATTRIBUTE = "latentmundlak_model"
@@ -20,11 +21,12 @@ _REMEDY = "Pass this model's own fit. To predict other rows, pass them as data= 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What gives the draws their meaning. Priors and the order of the rows do not."""
+    """What gives the draws their meaning. Priors do not."""
 
     parts: list[str]  # the outcome, links and parameters
     columns: dict[str, list[float]]  # a few numbers that sum up each column
     meanings: dict[str, str] | None = None  # what each reported name stands for, where an alias could change that
+    order: dict[str, float] | None = None  # sums up the order of the rows, if some draws are by row
 
     @classmethod
     def of(cls, table: ParameterTable) -> "Provenance":
@@ -35,12 +37,16 @@ class Provenance:
             for name, link in variable.coding.family.link.items()
             if name in variable.predictors
         )
-        return cls([f"the outcome {design.outcome.name}", *links, *table.slots], _summaries(design), _meanings(table))
+        parts = [f"the outcome {design.outcome.name}", *links, *table.slots]
+        return cls(parts, _summaries(design), _meanings(table), _order(design))
 
     def stamp(self, idata: xr.DataTree) -> xr.DataTree:
-        """Draws keep the names that they were made under."""
-        earlier = json.loads(idata["posterior"].attrs.get(ATTRIBUTE, "{}")).get("meanings")
-        idata["posterior"].attrs[ATTRIBUTE] = json.dumps(asdict(replace(self, meanings=earlier or self.meanings)))
+        """Draws keep the names that they were made under, and the order that these same rows had."""
+        earlier = json.loads(idata["posterior"].attrs.get(ATTRIBUTE, "{}"))
+        is_same = all(_agree(own, earlier.get("columns", {}).get(name, own)) for name, own in self.columns.items())
+        order = (is_same and earlier.get("order")) or self.order
+        stamped = replace(self, meanings=earlier.get("meanings") or self.meanings, order=order)
+        idata["posterior"].attrs[ATTRIBUTE] = json.dumps(asdict(stamped))
         return idata
 
     def check(self, idata: Any) -> None:
@@ -54,6 +60,9 @@ class Provenance:
         shared = self.columns.keys() & other.columns.keys()
         if columns := sorted(name for name in shared if not _agree(self.columns[name], other.columns[name])):
             raise ModelError(f"idata was fitted to other values of {listing(columns)} than this model has. {_REMEDY}")
+        orders = (own - (self.order or {}).get(name, own) for name, own in (other.order or {}).items())
+        if any(abs(difference) > 1e-4 for difference in orders):
+            raise ModelError(f"idata has draws for each row, but was fitted to rows in another order. {_REMEDY}")
         for name, meaning in (other.meanings or {}).items():
             if (now := (self.meanings or {}).get(name, meaning)) != meaning:
                 raise ModelError(
@@ -74,14 +83,34 @@ def _summaries(design: Design) -> dict[str, list[float]]:
     return {} if design.is_plain else {name: _summary(design.sample.frame[name]) for name in design.columns()}
 
 
+def _order(design: Design) -> dict[str, float] | None:
+    """Each column's covariance with a sequence that has no pattern."""
+    variables, sample = design.variables.values(), design.sample
+    on_rows = [variable for variable in variables if variable.spec.unit is None]
+    has_lags = any(s.kind == "lag" and s.is_latent for v in variables for s in v.spec.response.specials())
+    if not (has_lags or any(v.spec.has_true_value or is_unknown(v.measurements(sample)).any() for v in on_rows)):
+        return None
+    sequence, found = np.cos(np.arange(sample.size) ** 2.0) / np.sqrt(sample.size), {}
+    for name in design.columns():
+        values, rows = _numbers(sample.frame[name])
+        found[name] = float(sequence[rows] @ (1 + (values - values.mean()) / (values.std() or 1))) if len(rows) else 0
+    return found
+
+
 def _summary(column: pd.Series) -> list[float]:
-    """The count, mean and sd of the values that are present. A label counts as the checksum of its text."""
+    """The count, mean and sd of the values that are present."""
+    values = _numbers(column)[0]
+    return [len(values), values.mean(dtype=float), values.std(dtype=float)] if len(values) else [0, 0, 0]
+
+
+def _numbers(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """The values that are present, and their rows. A label counts as the checksum of its text."""
     values = np.asarray(present := column.dropna())
     if values.dtype.kind not in "biuf":
         codes, labels = pd.factorize(present)
         values = np.array([zlib.crc32(ascii(str(label)).encode()) for label in labels.tolist()])[codes]
-    values = values[np.isfinite(values)]  # an open bound is infinite
-    return [len(values), values.mean(dtype=float), values.std(dtype=float)] if len(values) else [0, 0, 0]
+    is_finite = np.isfinite(values)  # an open bound is infinite
+    return values[is_finite], np.flatnonzero(column.notna())[is_finite]
 
 
 def _agree(ours: list[float], theirs: list[float]) -> bool:

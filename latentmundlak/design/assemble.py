@@ -20,6 +20,7 @@ from latentmundlak.design.intake import new_frame, training_frame
 from latentmundlak.design.missing import complete_rows
 from latentmundlak.design.names import check_response_names, error_at
 from latentmundlak.design.origins import Terms
+from latentmundlak.design.own_levels import with_levels
 from latentmundlak.design.parameter_names import separate_names
 from latentmundlak.design.plug_ins import plug_in
 from latentmundlak.design.predictors import add_written_predictors
@@ -44,6 +45,7 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
     """Checks the data, and makes every decision that the formulas leave open."""
     specs = variables_of(description)
     sample = _training_sample(specs, as_pandas(data), env, options, description.is_plain)
+    specs = with_levels(specs, sample)
     codings = {name: coding_of(spec, sample, options.family, options.link) for name, spec in specs.items()}
     variables = variables_with(specs, codings, sample)
     check_special_terms(variables, sample)

@@ -39,7 +39,7 @@ def check_variable(variable: Variable, variables: dict[str, Variable], sample: S
     is_continuous = coding.builtin in SUPPORT
     if additions.measurement_se is not None and not is_continuous:
         raise error_at(lazy, f"A measurement error needs a continuous family, but {spec.name} is {family}.")
-    if spec.has_true_value and not (is_continuous or (coding.is_discrete_choice and spec.unit is None)):
+    if spec.has_true_value and not (is_continuous or (coding.is_discrete_choice and additions.index is None)):
         raise error_at(lazy, f"mi({spec.name}) needs a continuous, binary or categorical variable, not {family}.")
     if additions.residual_se is not None and coding.builtin not in ("gaussian", "t"):
         raise error_at(lazy, f"se() needs the gaussian or t family, but {spec.name} is {family}.")
@@ -82,8 +82,8 @@ def check_design(design: Design) -> None:
         for term in linear.slopes:
             check_varies(term, linear)
         check_collinearity(variable, linear)
-        if variable.spec.unit is not None:
-            _check_group_level(variable, linear, sample)
+        if variable.spec.level is not None:
+            _check_group_level(variable, linear, design)
         if parameter == variable.parent and variable.spec.mean_groups and not variable.spec.own_lag:
             _check_has_intercepts(variable, linear, sample)
     for variable in design.variables.values():
@@ -117,20 +117,32 @@ def _check_arithmetic(variable: Variable, sample: Sample) -> None:
             raise error_at(part, part.misreading)
 
 
-def _check_group_level(variable: Variable, linear: Linear, sample: Sample) -> None:
-    assert variable.spec.unit is not None
-    grouping = sample.grouping(variable.spec.unit)
-    coarse = [effect.name for effect in linear.effects if not sample.nests(variable.spec.unit, effect.group)]
+def _check_group_level(variable: Variable, linear: Linear, design: Design) -> None:
+    sample, level = design.sample, variable.spec.level
+    assert level is not None
+    grouping = sample.grouping(level)
+    coarse = [effect.name for effect in linear.effects if not sample.nests(level, effect.group)]
     if variable.spec.additions.index is None and variable.spec.response.main is not None:
-        coarse += [term.name for term in linear.slopes if grouping.varies(term.observed(sample.all_rows)).any()]
+        terms = [*linear.terms, *(effect.term for effect in linear.effects)]
+        coarse += [term.name for term in terms if grouping.varies(term.observed(sample.all_rows)).any()]
     for special in (special for lazy in linear.expressions() for special in specials(lazy) if special.is_latent):
-        key = special.group if special.kind in ("latent", "me") else (special.idx,) if special.idx else None
-        if key is None or not sample.nests(variable.spec.unit, key):
+        key = design.variables[special.variable].spec.unit if special.kind in ("me", "mi") else None
+        if not (key := special.group if special.kind == "latent" else key) or not sample.nests(level, key):
             coarse.append(str(special))
     if coarse:
         raise ModelError(
             f"{variable.name} has one value per {grouping.name}, so its predictors must be constant there, "
-            f"but {listing(coarse)} varies within groups."
+            f"but {listing(coarse)} varies within groups. Use its mean, as in between(x, gr={grouping.name})."
+        )
+    own = [effect.name for effect in linear.effects if sample.nests(effect.group, level)]
+    if (
+        own
+        and not (variable.coding.is_count or variable.coding.shape == "trials")
+        and variable.spec.additions.index is None
+    ):
+        raise ModelError(
+            f"{variable.name} has one value per {grouping.name}, so ({own[0]}) cannot be told from its residual. "
+            "Leave that term out."
         )
 
 

@@ -91,7 +91,7 @@ def _residual_block(variables: dict[str, Variable]) -> Block:
         raise ModelError("set_rescor(True) needs at least two responses.")
     for variable in written:
         spec = variable.spec
-        if not variable.coding.is_gaussian or spec.additions.subset is not None or spec.unit or spec.own_lag:
+        if not variable.coding.is_gaussian or spec.additions.subset is not None or spec.level or spec.own_lag:
             raise ModelError(
                 f"set_rescor(True) needs Gaussian responses on the same rows, without subset(), censoring or an "
                 f"autoregression, and {variable.name} ({variable.coding.family.name}) is not one."

@@ -32,6 +32,11 @@ class _Exposure:
         self.latent = [origin for origin in found if terms[origin].factors and self._is_shared_latent(origin)]
         self.shared = [origin for origin in found if is_shared[origin] and not terms[origin].factors]
         self.sampled = [origin for origin in found if not is_shared[origin] and not terms[origin].factors]
+        if unit is not None:  # an exposure's latent mean says all that its rows do
+            known = [
+                v for v in terms.variables.values() if any(self.sample.are_same(g, unit) for g in v.spec.mean_groups)
+            ]
+            self.sampled = [origin for origin in self.sampled if not submodels.is_made_from(terms[origin], known)]
         self.design: list[Origin] = []
         peers = [v for v in terms.variables.values() if v.spec.mean_groups and not v.spec.own_lag]
         peers = [v for v in peers if v is variable or v not in submodels.dependants(variable, terms.variables)]
@@ -53,7 +58,15 @@ class _Exposure:
         chosen = [*map(Generated, [*self.shared, *self.latent]), *on_rows]
         chosen += submodels.within_regressions(self.variable, self.terms) if self.groups else []
         rows = self.variable.measurements(self.sample).rows
-        return SubModel((*submodels.without_redundant(chosen, self.terms, rows), *generated), tuple(self.groups))
+        return SubModel((*submodels.without_redundant(chosen, self.terms, rows), *generated), self._intercepts())
+
+    def _intercepts(self) -> tuple[GroupKey, ...]:
+        """Gaps per group borrow from the larger groups in which the outcome has intercepts."""
+        spec, groups = self.variable.spec, list(self.groups)
+        for key in submodels.intercepts_of_users(self.variable, self.terms) if spec.unit and not spec.is_me else ():
+            is_new = not any(self.sample.are_same(key, other) for other in (*self.keys, *groups))
+            groups += [key] if spec.unit and is_new and self.sample.nests(spec.unit, key) else []
+        return tuple(groups)
 
     def _candidates(self) -> list[Origin]:
         """A covariate stands in for its observed deviations and means, which share its noise."""
@@ -124,7 +137,7 @@ class _Exposure:
         """On the rows, a function of the exposure would explain it away. So would its product with another term."""
         if self.frees_covariates:
             return False
-        x, columns = self.terms.exposure(self.variable.name, self.sample), self.terms.observed(origin, self.sample)
+        x, columns = self.variable.on_rows(self.sample), self.terms.observed(origin, self.sample)
         others = (self.terms.observed(other, self.sample) for other in level.origins if other != origin)
         factors = [column for block in others if columns.shape[1] == 1 and block.shape[1] < 10 for column in block.T]
         with np.errstate(all="ignore"):

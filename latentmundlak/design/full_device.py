@@ -5,7 +5,8 @@ import numpy as np
 from latentmundlak.design.columns import Term, independent_in_terms
 from latentmundlak.design.groups import rounding_of
 from latentmundlak.design.origins import Terms, on_rows
-from latentmundlak.design.records import Linear, Variable
+from latentmundlak.design.records import Design, Linear, Variable
+from latentmundlak.design.sample import Sample
 from latentmundlak.design.shared_noise import is_function_of
 from latentmundlak.design.submodels import is_made_from
 from latentmundlak.formula.calls import Special, exact_text, specials
@@ -14,51 +15,65 @@ from latentmundlak.spec.terms import Between, GroupKey, Mean, Origin, Written
 
 
 def add_all_means(terms: Terms) -> None:
+    design = Design(terms.sample, terms.variables, [], is_plain=False)
     for variable in terms.variables.values():
         response = variable.spec.response
         for parameter, spec in {variable.parent: response.main, **response.parameters}.items():
             for request in spec.all_means if isinstance(spec, LinearSpec) else ():
                 _check_latent_terms(variable, parameter, request, terms)
                 assert request.group is not None
-                terms.add_means(variable, parameter, missing_means(variable, parameter, request.group, terms))
+                terms.add_means(variable, parameter, _missing_means(variable, parameter, request.group, terms, design))
 
 
-def missing_means(variable: Variable, parameter: str, group: GroupKey, terms: Terms) -> tuple[Origin, ...]:
+def without_means(variable: Variable, linear: Linear, group: GroupKey, design: Design) -> list[Term]:
+    """The observed terms that vary within the groups, and so do their means. An exposure with a latent mean has one."""
+    sample, exposures = design.sample, _with_latent_means(linear, group, design.variables, design.sample)
+    grouping, rows = sample.grouping(group), variable.measurements(sample).rows
+    values = [rows.pick(other.on_rows(sample)) for other in exposures]
+    return [
+        term
+        for term in linear.slopes
+        if not term.factors and grouping.varies(term.plug_in, rows.selected).any() and not is_made_from(term, exposures)
+        if (np.ptp(grouping.means(term.plug_in, rows.selected), axis=0) > rounding_of(term.plug_in)).any()
+        if not any(is_function_of(exposure, term.plug_in) for exposure in values)
+    ]
+
+
+def _missing_means(
+    variable: Variable, parameter: str, group: GroupKey, terms: Terms, design: Design
+) -> tuple[Origin, ...]:
     """Without the columns that do not vary, or that the formula's other terms reproduce."""
     linear, rows = variable.predictors[parameter], variable.measurements(terms.sample).rows
     assert isinstance(linear, Linear)
-    exposures, grouping = _with_latent_means(linear, group, terms), terms.sample.grouping(group)
     found = []
-    for place, term in enumerate(linear.terms):
-        source = Written(variable.name, parameter, place)
-        if not term.is_slope or term.factors or not grouping.varies(term.plug_in, rows.selected).any():
-            continue
-        if not is_made_from(term, exposures) and not any(_is_copy(source, other, terms) for other in exposures):
-            is_whole = len(term.expressions) == 1 and term.mean_of is None
-            mean = Between(exact_text(term.expressions[0]), group) if is_whole else Mean(source, group)
-            varies = np.ptp(terms[mean].plug_in, axis=0) > rounding_of(term.plug_in).max()
-            found += [terms.kept(mean, varies)] if varies.any() else []
+    for term in without_means(variable, linear, group, design):
+        source = Written(variable.name, parameter, linear.terms.index(term))
+        mean = Between(exact_text(term.expressions[0]), group) if len(term.expressions) == 1 else Mean(source, group)
+        varies = np.ptp(terms[mean].plug_in, axis=0) > rounding_of(term.plug_in).min()
+        found += [terms.kept(mean, varies)] if varies.any() else []
     if not found:
         return ()
-    known = [term for term in linear.slopes if not term.factors]
-    masks = independent_in_terms([*known, *(on_rows(terms[mean], rows) for mean in found)])[len(known) :]
+    masks = independent_in_terms([*linear.slopes, *(on_rows(terms[mean], rows) for mean in found)])[
+        len(linear.slopes) :
+    ]
     return tuple(terms.kept(mean, mask) for mean, mask in zip(found, masks, strict=True) if mask.any())
 
 
-def _with_latent_means(linear: Linear, group: GroupKey, terms: Terms) -> list[Variable]:
+def _with_latent_means(
+    linear: Linear, group: GroupKey, variables: dict[str, Variable], sample: Sample
+) -> list[Variable]:
     means = (special for lazy in linear.expressions() for special in specials(lazy) if special.uses_latent_mean)
-    return [terms.variables[s.variable] for s in means if s.group and terms.sample.are_same(s.group, group)]
-
-
-def _is_copy(source: Origin, exposure: Variable, terms: Terms) -> bool:
-    return is_function_of(terms.exposure(exposure.name, terms.sample), terms.observed(source, terms.sample))
+    return [
+        variables[name]
+        for name in dict.fromkeys(s.variable for s in means if s.group and sample.are_same(s.group, group))
+    ]
 
 
 def _check_latent_terms(variable: Variable, parameter: str, request: Special, terms: Terms) -> None:
     """A term with unknown values has no observed mean."""
     linear, group = variable.predictors[parameter], request.group
     assert isinstance(linear, Linear) and group is not None
-    exposures = _with_latent_means(linear, group, terms)
+    exposures = _with_latent_means(linear, group, terms.variables, terms.sample)
     for term in (term for term in linear.slopes if term.factors and not _is_settled(term, exposures, group, terms)):
         name = ":".join(group)
         raise request.place.error(

@@ -33,7 +33,7 @@ class Level:
         inner = self.sample.finest_first(other for other in others if self.sample.nests(other, group))
         self.members, self.crossed = inner[-1] if inner else None, [other for other in others if other not in inner]
         blocks = [terms.observed(origin, self.sample) for origin in self.origins]
-        blocks += [terms.exposure(name, self.sample)[:, None] for name in self.exposures]
+        blocks += [terms.variables[name].on_rows(self.sample)[:, None] for name in self.exposures]
         ends = 1 + np.cumsum([block.shape[1] for block in blocks])
         keys = [*self.origins, *self.exposures]
         self.places = {key: np.arange(end - b.shape[1], end) for key, end, b in zip(keys, ends, blocks, strict=True)}

@@ -80,14 +80,6 @@ class Terms:
         is_at_hand = sample is self.sample and not term.factors and len(term.plug_in) == sample.size
         return term.plug_in if is_at_hand else term.observed(sample.all_rows)
 
-    def exposure(self, name: str, sample: Sample, is_read: bool = True) -> np.ndarray:
-        """On the rows, as numbers or shares of trials, with NaN in the gaps."""
-        variable = self.variables[name]
-        measured = variable.measurements(sample, is_read)
-        values = measured.primary / (np.maximum(measured.trials, 1) if variable.coding.shape == "trials" else 1)
-        values = np.where(measured.observed, values, np.nan)
-        return values if variable.spec.unit is None else values[sample.grouping(variable.spec.unit).codes]
-
     def estimates(self, estimated: Estimated, sample: Sample, unread: frozenset[str] = frozenset()) -> np.ndarray:
         """For each of the sample's groups. A fitted one keeps its values."""
 
@@ -107,7 +99,7 @@ class Terms:
 
     def _shrunk(self, shrinkage: Shrinkage, group: GroupKey, sample: Sample, unread: frozenset[str]) -> np.ndarray:
         sources = [self.observed(origin, sample) for origin in shrinkage.sources]
-        exposures = [self.exposure(name, sample, name not in unread) for name in shrinkage.exposures]
+        exposures = [self.variables[name].on_rows(sample, name not in unread) for name in shrinkage.exposures]
         columns = np.column_stack([np.ones(sample.size), *sources, *exposures])
         strata = Strata(sample, group, shrinkage.members, np.flatnonzero(np.isfinite(columns).all(axis=1)))
         means = strata.means(strata.of_members(columns))

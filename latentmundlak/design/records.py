@@ -105,6 +105,13 @@ class Variable:
         key = ("measurements", self.name, is_read)
         return sample.cached(key, lambda: measurements_of(self.spec, self.coding, sample, is_read))
 
+    def on_rows(self, sample: Sample, is_read: bool = True) -> np.ndarray:
+        """Its coded values, or shares of trials, with NaN in the gaps."""
+        measured = self.measurements(sample, is_read)
+        values = measured.primary / (np.maximum(measured.trials, 1) if self.coding.shape == "trials" else 1)
+        values = np.where(measured.observed, values, np.nan)
+        return values if self.spec.unit is None else values[sample.grouping(self.spec.unit).codes]
+
     def mean_name(self, group: GroupKey) -> str:
         return f"{self._latent_name}|{':'.join(group)}"
 
@@ -170,7 +177,10 @@ class Design:
         """Every grouping that has effects or latent values."""
         keys = [effect.group for _, _, linear in self.linear_predictors() for effect in linear.effects]
         for spec in (variable.spec for variable in self.variables.values()):
-            keys += [*spec.mean_groups, *filter(None, [spec.unit, spec.own_lag.group if spec.own_lag else None])]
+            keys += [
+                *spec.mean_groups,
+                *filter(None, [spec.unit, spec.counted_by, spec.own_lag.group if spec.own_lag else None]),
+            ]
         return list(dict.fromkeys(keys))
 
     def columns(self) -> list[str]:

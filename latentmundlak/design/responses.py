@@ -118,6 +118,7 @@ class Measurements:
     measurement_se: np.ndarray | None = None
     residual_se: np.ndarray | None = None
     roles: tuple[str | None, ...] = ()  # of the last columns of `values`; see Recording
+    is_repeated: bool = False  # unobserved rows may only repeat their group's value, so none is a gap
 
     def labels(self, mask: np.ndarray) -> str:
         """The index labels of the marked elements' rows, for a message."""
@@ -135,6 +136,8 @@ class Measurements:
     @property
     def is_modelled(self) -> np.ndarray:
         """False outside a subset()."""
+        if self.is_repeated:
+            return self.observed
         return np.ones_like(self.observed) if self.slots is None else np.isin(np.arange(len(self.observed)), self.slots)
 
     @property
@@ -210,7 +213,9 @@ def measurements_of(spec: VariableSpec, coding: Coding, sample: Sample, is_read:
         sample.require(column_names(additions.residual_se), complete=False)
         errors = _standard_errors(additions.residual_se, wanted, may_be_zero=additions.keeps_sigma)
         residual_se = on_unit(errors) if is_read else errors if slots is None else _padded(errors, slots, size)
-    return Measurements(rows, slots, values, observed, measurement_se, residual_se, roles)
+    return Measurements(
+        rows, slots, values, observed, measurement_se, residual_se, roles, is_read and spec.counted_by is not None
+    )
 
 
 def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:

@@ -45,7 +45,7 @@ def _repeats_values(level: Level, origin: Origin, name: str) -> bool:
     if columns.shape[1] > 1:
         return False
     rows = np.flatnonzero(codes < max(20, _GLANCE * (codes.max() + 1) // len(codes)))
-    x, column, codes = level.terms.exposure(name, level.sample)[rows], columns[rows, 0], codes[rows]
+    x, column, codes = level.terms.variables[name].on_rows(level.sample)[rows], columns[rows, 0], codes[rows]
     x = np.nan_to_num(x, nan=np.nanmin(x, initial=0))
     span, count = 3 * (np.ptp(np.r_[x, column]) + 1e-300), codes.max() + 1
     known = np.sort(codes + x / span)

@@ -15,6 +15,7 @@ from latentmundlak.design.assemble import Options, named_design, sample_of, vari
 from latentmundlak.design.intake import cleaned_columns
 from latentmundlak.design.names import function_of
 from latentmundlak.design.origins import Terms
+from latentmundlak.design.own_levels import at_level
 from latentmundlak.design.predictors import add_written_predictors
 from latentmundlak.design.records import Block, Design, GroupTerm, Member, Variable
 from latentmundlak.design.responses import Coding
@@ -42,7 +43,7 @@ def structure_of(design: Design) -> Structure:
         ),
         variables={
             name: ResolvedVariable(
-                variable.spec.unit,
+                variable.spec.level,
                 _without_own_family(variable.coding),
                 variable.submodel,
                 variable.true_means,
@@ -58,7 +59,7 @@ def design_from(
     structure: Structure, description: Description, data: pd.DataFrame, env: Environment, options: Options
 ) -> Design:
     """Decides nothing and refuses nothing, so a saved model stays what it was."""
-    specs = {name: replace(s, unit=structure.variables[name].unit) for name, s in variables_of(description).items()}
+    specs = {name: at_level(s, structure.variables[name].level) for name, s in variables_of(description).items()}
     calls = _calls(list(specs.values()))
     for place, state in structure.transforms:
         calls[place].stateful_transform = _learner(function_of(calls[place], env), state)

@@ -69,13 +69,17 @@ def of_true_value(variable: Variable, terms: Terms) -> SubModel:
     """The sub-model of me() or mi(): the candidates that live on its unit, and on the rows its users' intercepts."""
     candidates, sample, groups = candidates_of(variable, terms), terms.sample, []
     if variable.spec.unit is None:
-        linears = (linear for user in _users(variable, terms.variables) for _, linear in user.linear_predictors())
-        groups = [effect.group for linear in linears for effect in linear.effects if effect.term.kind == "intercept"]
+        groups = intercepts_of_users(variable, terms)
     else:
         grouping = sample.grouping(variable.spec.unit)
         candidates = [origin for origin in candidates if not grouping.varies(terms.on_all_rows(origin).plug_in).any()]
     rows = variable.measurements(sample).rows
-    return SubModel(without_redundant(list(map(Generated, candidates)), terms, rows), tuple(dict.fromkeys(groups)))
+    return SubModel(without_redundant(list(map(Generated, candidates)), terms, rows), tuple(groups))
+
+
+def intercepts_of_users(variable: Variable, terms: Terms) -> list[GroupKey]:
+    linears = (linear for user in _users(variable, terms.variables) for _, linear in user.linear_predictors())
+    return list(dict.fromkeys(e.group for linear in linears for e in linear.effects if e.term.kind == "intercept"))
 
 
 def exposure_groups(variable: Variable, variables: dict[str, Variable], sample: Sample) -> list[GroupKey]:
@@ -108,6 +112,8 @@ def _is_regressor(other: Variable, variable: Variable, sample: Sample) -> bool:
         is_apart = not (other.spec.is_correlated or other.spec.is_me) or not variable.coding.is_gaussian
         return is_apart and bool(other.predictors)
     own, others = ([*filter(None, [spec.unit])] or list(spec.mean_groups) for spec in (variable.spec, other.spec))
+    if set(own) & set(others) and any(v.spec.unit and not v.coding.is_gaussian for v in (variable, other)):
+        return bool(other.predictors)  # one has no residual to correlate
     if set(own) & set(others) or (variable.spec.mean_groups and other.spec.mean_groups):
         return False
     is_finer = any(sample.nests(key, group) for key in others for group in own)

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pandas as pd
+from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.groups import Grouping
 from latentmundlak.design.missing import selected_rows
 from latentmundlak.design.names import error_at
+from latentmundlak.design.own_levels import as_codes
 from latentmundlak.design.sample import Rows, Sample
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import column_names
@@ -21,7 +23,16 @@ def observed_rows(spec: VariableSpec, rows: Rows) -> np.ndarray | None:
         is_observed &= ~rows.pick(sample.gaps(name))
     if spec.additions.measurement_se is not None:
         is_observed = is_observed & ~np.isposinf(rows.numbers(spec.additions.measurement_se))
+    if spec.counted_by is not None:
+        is_observed &= np.isin(np.arange(sample.size), _first_rows(sample.grouping(spec.counted_by), is_observed))
     return rows.selected if is_observed.all() else rows.pick(np.arange(sample.size))[is_observed]
+
+
+def _first_rows(grouping: Grouping, is_observed: np.ndarray) -> np.ndarray:
+    """For each group its first observed row, or else its first row."""
+    rows, observed = grouping.examples.copy(), np.flatnonzero(is_observed)[::-1]
+    rows[grouping.codes[observed]] = observed
+    return rows
 
 
 def own_rows(spec: VariableSpec, sample: Sample) -> Rows:
@@ -33,7 +44,8 @@ def own_rows(spec: VariableSpec, sample: Sample) -> Rows:
     grouping = sample.grouping(spec.unit)
     for lazy in filter(None, [spec.response.expression, spec.additions.measurement_se]):
         sample.require(column_names(lazy), complete=False)
-        values = sample.all_rows.numbers(lazy)
+        is_column = isinstance(lazy, LazyVariable) and not spec.is_me
+        values = as_codes(sample.column(lazy.name)) if is_column else sample.all_rows.numbers(lazy)
         # In new data a fitted group keeps its fitted value, whatever its rows say.
         counts = np.isfinite(values) & (True if grouping.fitted is None else grouping.fitted[grouping.codes] < 0)
         varies = grouping.varies(values[counts], np.flatnonzero(counts)) if counts.any() else counts[:0]
@@ -42,9 +54,12 @@ def own_rows(spec: VariableSpec, sample: Sample) -> Rows:
             raise error_at(
                 lazy,
                 f"{lazy} varies within the groups {groups} "
-                f"of {grouping.name}, but me(..., gr=) takes one measurement per group. Drop gr=, or use latent().",
+                f"of {grouping.name}, but {spec.name} has one value per group here. Drop gr=, or use latent().",
             )
-    return sample.rows(grouping.examples)
+    observed = observed_rows(spec, sample.all_rows)
+    return sample.rows(
+        grouping.examples if observed is None else _first_rows(grouping, np.isin(np.arange(sample.size), observed))
+    )
 
 
 def _indexed_rows(spec: VariableSpec, sample: Sample) -> Rows:

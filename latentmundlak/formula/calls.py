@@ -19,7 +19,7 @@ SIGNATURES = {
     "within": (("x", "gr", "latent"), 2),
     "latent": (("x", "gr", "family", "scale", "trials", "adjusted", "size"), 2),
     "me": (("x", "se", "gr"), 2),
-    "mi": (("x", "idx"), 1),
+    "mi": (("x", "idx", "gr"), 1),
     "lag": (("x", "gr", "time"), 3),
 }
 SPECIAL_NAMES = frozenset(SIGNATURES)

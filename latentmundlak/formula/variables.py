@@ -17,6 +17,7 @@ class VariableSpec:
     response: ResponseSpec
     is_outcome: bool = False
     unit: GroupKey | None = None  # one true value per group rather than per row
+    counted_by: GroupKey | None = None  # a response that a group's rows repeat is one observation
     has_true_value: bool = False  # the true value enters a predictor
     mean_groups: tuple[GroupKey, ...] = ()  # where its latent mean is used
     adjusted: frozenset[GroupKey] = frozenset()  # where that mean holds at the covariates' grand means
@@ -33,6 +34,11 @@ class VariableSpec:
     @property
     def additions(self) -> Additions:
         return self.response.additions
+
+    @property
+    def level(self) -> GroupKey | None:
+        """The groups that each have one value, if not the rows."""
+        return self.unit or self.counted_by
 
     @property
     def is_latent(self) -> bool:
@@ -117,6 +123,8 @@ def _with_true_value(variable: VariableSpec, special: Special) -> VariableSpec:
         raise special.place.error(f"{special} needs its formula to allow gaps: write '{variable.name} | mi() ~ ...'.")
     else:
         additions = replace(additions, mi=True)
+    if special.idx is not None and special.group is not None:
+        raise special.place.error(f"{special} takes gr= or idx=, not both.")
     if special.idx is not None and additions.index is None:
         raise special.place.error(f"{special} needs index() in the formula of {variable.name}, to match idx= against.")
     if special.idx is None and additions.subset is not None:

@@ -85,8 +85,7 @@ class Density:
         return [flattened(node) for node in substitute(self.rewritten(nodes), _drawn_choices(self.parts))]
 
     def terms(self) -> list[Part]:
-        squares = [Part(-0.5 * part.weight * square(part.residual), part.unit) for part in self.squares]
-        return [*squares, *self.normalisers, *summed_over_choices(self.parts)]
+        return [*map(_as_part, self.squares), *self.normalisers, *summed_over_choices(self.parts)]
 
     def total(self) -> Node:
         squares = add_all(pooled_squares(part.residual, part.weight, part.unit) for part in self.squares)
@@ -130,8 +129,13 @@ def eliminated(observations: list[Observation], barred: Iterable[Node], most_per
     measurements: list[Square] = []
     responses: list[Square] = []
     normalisers, parts = [], []
+    barred, choices = set(barred), leaves([observation.density for observation in observations], "choice")
+    # Given a group's discrete gaps, the normals inside that group can still be eliminated.
+    homes = {choice.home for choice in choices if choice.home.relatives[0] is not choice.home}
+    normals = leaves([observation.density for observation in observations], "effect") if homes else []
+    barred |= {normal for normal in normals if not all(map(normal.home.is_within, homes))}
     for observation in observations:
-        if not observation.normal or leaves([observation.density], "choice"):
+        if not observation.normal or any(c.home not in homes for c in leaves([observation.density], "choice")):
             parts += _parts(observation)
             continue
         spec, unit = observation.variable.spec, observation.unit
@@ -140,7 +144,7 @@ def eliminated(observations: list[Observation], barred: Iterable[Node], most_per
             squares.append(Square(observation.value[0] - piece.mean, piece.mask / piece.variance, unit))
             normalisers.append(Part(piece.mask * (-0.5 * log(piece.variance) - HALF_LOG_TAU), unit))
     needed = set(leaves([part.node for part in parts], "effect"))
-    steps = eliminations(measurements, responses, set(barred), needed, most_per_unit)
+    steps = eliminations(measurements, responses, barred, needed, most_per_unit)
     density = Density(normalisers=tuple(normalisers), parts=tuple(parts))
     for step in steps:
         before = substitute([part.node for part in density.normalisers], step.values)
@@ -149,7 +153,23 @@ def eliminated(observations: list[Observation], barred: Iterable[Node], most_per
         density = replace(density, normalisers=tuple(normalisers))._changed(step.values)
     density = replace(density, squares=tuple(steps[-1].squares))
     gone = frozenset(normal for step in steps for normal in step.values)
+    density = _with_choices_as_parts(density) if homes else density
     return replace(density, standardised=gone.difference(leaves(density._gaussian_nodes(), "effect")))
+
+
+def _with_choices_as_parts(density: Density) -> Density:
+    squares = [part for part in density.squares if leaves([part.residual, part.weight], "choice")]
+    normalisers = [part for part in density.normalisers if leaves([part.node], "choice")]
+    return replace(
+        density,
+        squares=tuple(part for part in density.squares if part not in squares),
+        normalisers=tuple(part for part in density.normalisers if part not in normalisers),
+        parts=(*density.parts, *map(_as_part, squares), *normalisers),
+    )
+
+
+def _as_part(part: Square) -> Part:
+    return Part(-0.5 * part.weight * square(part.residual), part.unit)
 
 
 def merged(density: Density, places: Iterable[int]) -> Density:
@@ -227,18 +247,47 @@ def standardised(density: Density, sites: Mapping[str, Site], most_per_unit: int
     )
 
 
-def _alternatives(parts: Iterable[Part]) -> tuple[list[dict[Node, Node]], list[Node]]:
-    """Each combination of the discrete gaps' values, and the log density of a row under it."""
-    joint = add_all(part.node for part in parts if leaves([part.node], "choice"))
-    choices = leaves([joint], "choice")
+@dataclass(frozen=True)
+class _Alternatives:
+    """Each combination of the values of one unit's discrete gaps, and an element's log density under it."""
+
+    unit: Unit
+    combinations: list[dict[Node, Node]]
+    densities: list[Node]
+
+
+def _summed_out(parts: Iterable[Part]) -> tuple[list[Part], list[_Alternatives]]:
+    """The parts without discrete gaps, which go from the finest unit up."""
+    parts, steps = list(parts), []
+    while choices := leaves([part.node for part in parts], "choice"):
+        unit = max((choice.home for choice in choices), key=lambda unit: unit.fineness)
+        choices = [choice for choice in choices if choice.home is unit]
+        own = [part for part in parts if set(choices).intersection(leaves([part.node], "choice"))]
+        steps.append(_alternatives(choices, own))
+        # Where a variable is known, all its alternatives are the same one.
+        repeats = sum(~choice.payload.is_missing * math.log(len(choice.payload.values)) for choice in choices)
+        mixture = Part(_log_sum_exp(steps[-1].densities) - data(repeats, unit), unit)
+        parts = [*(part for part in parts if part not in own), mixture]
+    return parts, steps
+
+
+def _alternatives(choices: list[Node], parts: list[Part]) -> _Alternatives:
+    unit, names = choices[0].home, listing(choice.payload.name for choice in choices)
     if math.prod(len(choice.payload.values) for choice in choices) > MAX_COMBINATIONS:
         raise ModelError(
-            f"The levels of {listing(choice.payload.name for choice in choices)} form more than {MAX_COMBINATIONS} "
+            f"The levels of {names} form more than {MAX_COMBINATIONS} "
             "combinations to sum over. Merge levels, or impute fewer categorical variables."
         )
+    if not all(part.unit.is_within(unit) for part in parts):
+        raise ModelError(f"The gaps in {names} cannot be summed over beside discrete gaps of a crossed grouping.")
     options = [[data(value) for value in choice.payload.values] for choice in choices]
     combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*options)]
-    return combinations, [substitute([joint], combination)[0] for combination in combinations]
+
+    def joint(combination: dict[Node, Node]) -> Node:
+        nodes = substitute([part.node for part in parts], combination)
+        return add_all(group_sum(node, part.unit, unit) for node, part in zip(nodes, parts, strict=True))
+
+    return _Alternatives(unit, combinations, [*map(joint, combinations)])
 
 
 def _log_sum_exp(nodes: list[Node]) -> Node:
@@ -246,28 +295,19 @@ def _log_sum_exp(nodes: list[Node]) -> Node:
 
 
 def summed_over_choices(parts: Iterable[Part]) -> list[Part]:
-    parts = list(parts)
-    discrete = [part for part in parts if leaves([part.node], "choice")]
-    if not discrete:
-        return parts
-    combinations, densities = _alternatives(discrete)
-    # In a row where a variable is known, all its alternatives are the same one.
-    repeats = sum(~choice.payload.is_missing * math.log(len(choice.payload.values)) for choice in combinations[0])
-    mixture = Part(_log_sum_exp(densities) - data(repeats, discrete[0].unit), discrete[0].unit)
-    return [*(part for part in parts if part not in discrete), mixture]
+    return _summed_out(parts)[0]
 
 
 def _drawn_choices(parts: Iterable[Part]) -> dict[Node, Node]:
-    combinations, densities = _alternatives(parts)
-    if not combinations[0]:
-        return {}
-    total, rows = _log_sum_exp(densities), next(iter(combinations[0])).home
-    uniform = 0.5 * apply("erfc", effect("discrete gaps", rows) * math.sqrt(0.5))
-    cumulative = itertools.accumulate(apply("exp", density - total) for density in densities[:-1])
-    is_past = [ONE, *(apply("lt", bound, uniform) for bound in cumulative), ZERO]
-    return {
-        choice: add_all(
-            (is_past[i] - is_past[i + 1]) * combination[choice] for i, combination in enumerate(combinations)
-        )
-        for choice in combinations[0]
-    }
+    drawn: dict[Node, Node] = {}
+    for step in reversed(_summed_out(parts)[1]):
+        densities = substitute(step.densities, drawn)
+        total, name = _log_sum_exp(densities), f"discrete gaps {step.unit.name}".removesuffix(" rows")
+        uniform = 0.5 * apply("erfc", effect(name, step.unit) * math.sqrt(0.5))
+        cumulative = itertools.accumulate(apply("exp", density - total) for density in densities[:-1])
+        is_past = [ONE, *(apply("lt", bound, uniform) for bound in cumulative), ZERO]
+        for choice in step.combinations[0]:
+            drawn[choice] = add_all(
+                (is_past[i] - is_past[i + 1]) * own[choice] for i, own in enumerate(step.combinations)
+            )
+    return drawn

@@ -83,6 +83,10 @@ def linear(
     return add_all(parts)
 
 
+def term_columns(builder: Builder, variable: Variable, term: Term) -> list[Node]:
+    return _Site(builder, variable, None).separate_columns(term)
+
+
 def arithmetic(builder: Builder, variable: Variable, lazy: Lazy, parameters: frozenset[str] = frozenset()) -> Node:
     """A non-linear formula, or a call around a latent term."""
     measured, unit = builder.layout(variable), builder.units.of(variable)
@@ -216,7 +220,8 @@ class _Site:
         ]
 
     def _is_shared(self, special: Special) -> bool:
-        group = special.group if special.kind in ("latent", "me") else (special.idx,) if special.idx else None
+        unit = self.builder.design.variables[special.variable].spec.unit if special.kind in ("me", "mi") else None
+        group = special.group if special.kind == "latent" else unit
         return group is not None and self.at is not None and self.builder.units.lies_in(self.at, group)
 
     def _averaged(self, factor: LatentFactor) -> list[Node]:

@@ -109,6 +109,16 @@ def _integrated(quadrature: Quadrature, fitted: FittedValues, unit: Unit) -> np.
 def _by_row(fit: Fit) -> np.ndarray:
     design, outcome = fit.design, fit.design.outcome
     own_columns = set(column_names(outcome.spec.response.expression))
+    for variable in design.variables.values():
+        if (
+            variable.spec.unit
+            and variable.coding.is_discrete_choice
+            and not variable.measurements(design.sample).observed.all()
+        ):
+            group = ":".join(variable.spec.unit)
+            raise ModelError(
+                f"LOO by row is refused with gaps in the discrete {variable.name} of each {group}. Pass by={group!r}."
+            )
     for special in outcome.spec.response.specials():
         if special.kind == "lag" and own_columns.intersection(column_names(special.x)):
             raise ModelError(

@@ -76,4 +76,4 @@ class FittedValues:
         arguments |= {key: self.fit.vector[parameter.positions] for key, parameter in record.hyperparameters.items()}
         distribution = adapter.distribution_of(prior).dist(**arguments, size=shape)
         seed = np.random.default_rng([self.seed, zlib.crc32(record.name.encode())])
-        return np.asarray(pm.draw(distribution, random_seed=seed, mode="FAST_COMPILE"))
+        return np.asarray(pm.draw(distribution, random_seed=seed, mode=adapter.THROUGH_NUMPY))

@@ -33,6 +33,6 @@ def nested_in(design: Design, key: GroupKey) -> list[GroupKey]:
     """The grouping, then those of the model that lie in it, each inside the one before."""
     sample, chain = design.sample, [key]
     for group in sorted(design.groups(), key=lambda group: sample.grouping(group).size):
-        if sample.grouping(group).parent_codes(sample.grouping(chain[-1])) is not None:
+        if sample.nests(group, chain[-1]):
             chain.append(group)
     return chain

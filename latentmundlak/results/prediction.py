@@ -87,6 +87,9 @@ class Prediction:
         if not draws_response:
             return posterior, None
         drawn = self._drawn(distribution, arguments, dict(zip(roots, values, strict=True)), rows)
+        if variable.spec.counted_by and not self.sample.is_new:  # a group's rows repeat its one value
+            grouping = self.sample.grouping(variable.spec.counted_by)
+            drawn = drawn[grouping.examples[grouping.codes]]
         return posterior, dataset(self.fit.table, {self.name: self._by_row(drawn)}, coords)
 
     def expected(self) -> xr.DataArray:

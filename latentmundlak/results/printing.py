@@ -7,6 +7,7 @@ from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import listing
+from latentmundlak.formula.calls import GroupKey
 from latentmundlak.priors.slots import Slot
 
 _HEADINGS = {
@@ -28,10 +29,10 @@ def further_sections(design: Design, slots: dict[str, Slot]) -> str:
             *_priors([s for s in slots.values() if s.variable is outcome and s.parameter == name]),
         ]
     modelled = [f"Modelled: the probability that {outcome.name} is {listing([outcome.coding.success])}"]
-    if notes := modelled * (outcome.coding.shape == "binary") + _recording(outcome, design.sample):
+    if notes := modelled * (outcome.coding.shape == "binary") + _notes(outcome, design.sample):
         lines += ["", *notes]
     for variable in list(design.variables.values())[1:]:
-        lines += ["", *_header(variable), *(f"    {line}" for line in _recording(variable, design.sample))]
+        lines += ["", *_header(variable), *(f"    {line}" for line in _notes(variable, design.sample))]
         lines += _priors([slot for slot in slots.values() if slot.variable is variable])
     if blocks := [slot for slot in slots.values() if slot.block]:
         lines += ["", "Correlations", *(f"    {slot.name} ~ {slot.prior}" for slot in blocks)]
@@ -56,11 +57,42 @@ def _header(variable: Variable) -> list[str]:
     success = f", probability of {coding.success}" if coding.shape == "binary" else ""
     lines = [f"{role}: {submodel_text(variable)}", f"    Family: {coding.family.name} (link: {link}{success})"]
     scale = f"in the units of {variable.name}" if link == "identity" else f"on the {link} scale"
-    lines += [f"    Latent mean: {variable.mean_name(group)}, {scale}" for group in spec.mean_groups]
+    lines += [
+        f"    Latent mean: {variable.mean_name(group)}, {_kind(variable, group, scale)}" for group in spec.mean_groups
+    ]
     if spec.has_true_value:
         error = spec.additions.measurement_se
         source = "imputed in its gaps" if error is None else f"measured with sd {error}"
         lines.append(f"    True value: {variable.true_name}, one per {':'.join(spec.unit or ['row'])}, {source}")
+    return lines
+
+
+def _kind(variable: Variable, group: GroupKey, scale: str) -> str:
+    if (size := dict(variable.spec.sizes).get(group)) is not None:
+        return f"of the group's {size} members, in the units of {variable.name}"
+    formula = variable.predictors[variable.parent]
+    has_row_terms = isinstance(formula, Linear) and (bool(formula.slopes) or len(formula.effects) > 1)
+    return scale + ", at the grand mean of any row-level predictors" * (
+        group not in variable.true_means and has_row_terms
+    )
+
+
+def _notes(variable: Variable, sample: Sample) -> list[str]:
+    return [*_level(variable, sample), *_added_means(variable), *_recording(variable, sample)]
+
+
+def _level(variable: Variable, sample: Sample) -> list[str]:
+    if variable.spec.counted_by is None:
+        return []
+    count = variable.measurements(sample).observed.sum()
+    return [f"Level: one observation of {variable.name} per {':'.join(variable.spec.counted_by)}, {count:,} in all"]
+
+
+def _added_means(variable: Variable) -> list[str]:
+    lines = []
+    for parameter, origins in variable.added_means.items():
+        terms = dict(variable.linear_predictors())[parameter].terms[-len(origins) :] if origins else []
+        lines.append(f"between(gr=) adds: {' + '.join(term.name for term in terms) or 'nothing'}")
     return lines
 
 

@@ -30,7 +30,7 @@ class TrueMean:
 
 @dataclass(frozen=True)
 class ResolvedVariable:
-    unit: GroupKey | None  # its level: one value per group, or else per row
+    level: GroupKey | None  # it has one value per group, or else per row
     coding: Any  # design's Coding. It lacks the family if that is the user's own class
     submodel: SubModel | None
     true_means: Mapping[GroupKey, TrueMean]

@@ -64,7 +64,7 @@ def defaults_digest(recipe: Recipe) -> str:
     assert recipe.resolved is not None
     variables = [
         (
-            v.unit,
+            v.level,
             str(v.coding.success),
             v.coding.recording,
             [mean.terms for mean in v.true_means.values() if mean.terms],

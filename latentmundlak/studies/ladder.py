@@ -71,15 +71,15 @@ def _centre_of(intercept: Slot) -> float:
 
 
 def _mundlak(question: Question) -> Estimator:
-    return _grouped(question, f"+ between({question.x}, gr={question.gr})")
+    return _grouped(question, f"+ between({question.x}, gr={question.gr}) {question.other_means()}")
 
 
 def _centred(question: Question) -> Estimator:
-    return _grouped(question, f"- {question.x} + within({question.x}, gr={question.gr})")
+    return _grouped(question, f"- {question.x} + within({question.x}, gr={question.gr}) {question.other_means()}")
 
 
 def _latent(question: Question, options: str = "") -> Estimator:
-    return _grouped(question, f"+ latent({question.x}, gr={question.gr}{options})")
+    return _grouped(question, f"+ latent({question.x}, gr={question.gr}{options}) {question.other_means()}")
 
 
 def _measured(question: Question) -> tuple[np.ndarray, np.ndarray]:
@@ -97,7 +97,7 @@ def _me(question: Question) -> Estimator:
     term = f"me({quoted(mean)}, {quoted(se)}, gr={question.gr})"
     exact = int((errors[grouping.examples] == 0).sum())
     note = f"{exact} groups without spread count as exactly measured" if exact else ""
-    model = question.model(question.formulas(f"+ {term} + (1|{question.gr})"), data)
+    model = question.model(question.formulas(f"+ {term} {question.other_means()} + (1|{question.gr})"), data)
     return Estimator(model, {question.exposure: term}, note=note)
 
 
@@ -107,7 +107,9 @@ def _mi(question: Question) -> Estimator:
     data = question.with_columns({copy: values, se: np.where(errors > 0, errors, LEAST_RELATIVE_SE * values.std())})
     term, intercepts = f"mi({quoted(copy)})", f"(1|{question.gr})"
     submodel = bf(f"{quoted(copy)} | mi({quoted(se)}) ~ {intercepts}", family="gaussian")
-    model = question.model(question.formulas(f"+ {term} + {intercepts}") + submodel, data)
+    model = question.model(
+        question.formulas(f"+ {term} {question.other_means(by_name=True)} + {intercepts}") + submodel, data
+    )
     note = "standard errors of zero count as 1% of the exposure's sd" if (errors == 0).any() else ""
     return Estimator(model, {question.exposure: term}, note=note)
 

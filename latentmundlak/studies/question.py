@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.design.columns import Term, independent_columns
+from latentmundlak.design.full_device import without_means
 from latentmundlak.design.groups import Grouping
 from latentmundlak.design.records import Design, Linear
 from latentmundlak.errors import ModelError, listing, near_miss
-from latentmundlak.formula.calls import GroupKey
+from latentmundlak.formula.calls import GroupKey, exact_text
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.model import Model
 from latentmundlak.recipe import formulas_of
@@ -90,6 +91,15 @@ class Question:
     @property
     def term(self) -> Term:
         return next(term for term in mean_predictor(self.multilevel).slopes if is_column(term, self.exposure))
+
+    def other_means(self, by_name: bool = False) -> str:
+        """The text that adds the other terms' group means. Beside unobserved values they must be named one by one."""
+        design, linear = self.multilevel, mean_predictor(self.multilevel)
+        terms = [t for t in without_means(design.outcome, linear, self.key, design) if t is not self.term]
+        if not by_name and not any(term.factors for term in linear.slopes):
+            return f"+ between(gr={self.gr})" * bool(terms)
+        texts = (exact_text(term.expressions[0]) for term in terms if len(term.expressions) == 1)
+        return " ".join(f"+ between({text}, gr={self.gr})" for text in texts)
 
     def unused_name(self, name: str) -> str:
         taken = {*self.data.columns, *re.findall(r"\w+", " ".join(self.formulas().get_all_formulas()))}
