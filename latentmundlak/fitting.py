@@ -12,6 +12,7 @@ from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.results.tree import tree_of
 from latentmundlak.sampling import nuts, priors, with_pymc
+from latentmundlak.sampling.interruption import interruptible
 from latentmundlak.sampling.lowering import missing_operation
 from latentmundlak.sampling.settings import Settings
 
@@ -48,6 +49,7 @@ class Extras:
             idata["posterior"] = posterior[[name for name in self.var_names if name in posterior]]
 
 
+@interruptible()
 def sampled(
     table: ParameterTable, backend: Backend, settings: Settings, collapse: bool | None, omit_offsets: bool
 ) -> xr.DataTree:

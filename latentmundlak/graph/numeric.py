@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.compile import Mode
+from pytensor.link.basic import PerformLinker
 
 from latentmundlak.design.groups import summing_matrix
 from latentmundlak.graph.expression import ELEMENTWISE, Node, Unit, walk
@@ -20,7 +22,8 @@ from latentmundlak.graph.families import Distribution
 # The draws of an effect or given node at some elements of its unit.
 type Supply = Callable[[Node, np.ndarray], np.ndarray]
 
-_THROUGH_NUMPY = "FAST_COMPILE"  # PyTensor's mode that compiles nothing
+# PyTensor without any compiler or folder on disk. "FAST_COMPILE" still builds a module in C when it is first used.
+THROUGH_NUMPY = Mode(PerformLinker(), "fast_compile")
 
 
 def at_zero(given: Supply | None) -> Supply:
@@ -124,14 +127,14 @@ def _vectors(count: int) -> list[Any]:
 @lru_cache(maxsize=32)
 def _density_function(distribution: Distribution, count: int) -> Callable[..., np.ndarray]:
     inputs = _vectors(count)
-    return _Locked(pm.compile(inputs, distribution.log_density(inputs), mode=_THROUGH_NUMPY, on_unused_input="ignore"))
+    return _Locked(pm.compile(inputs, distribution.log_density(inputs), mode=THROUGH_NUMPY, on_unused_input="ignore"))
 
 
 def random_function(distribution: Distribution, count: int, seed: int) -> Callable[..., np.ndarray]:
     """Draws of a response, from flat vectors of its parameters."""
     inputs = _vectors(count)
     draws = distribution.random(inputs)
-    return pm.compile(inputs, draws, random_seed=seed, mode=_THROUGH_NUMPY, on_unused_input="ignore")
+    return pm.compile(inputs, draws, random_seed=seed, mode=THROUGH_NUMPY, on_unused_input="ignore")
 
 
 class _Locked:

@@ -14,13 +14,14 @@ from arviz_stats.base import array_stats
 from nutpie.compile_pymc import CompiledPyMCModel
 from threadpoolctl import ThreadpoolController
 
-from latentmundlak.errors import ModelError
+from latentmundlak.errors import ModelError, listing
 from latentmundlak.graph.blocks import evaluate_in_blocks
 from latentmundlak.graph.plan import Plan
+from latentmundlak.graph.threads import SharedSetting
 from latentmundlak.memory import require_memory
 from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.evaluator.machine import machine
-from latentmundlak.sampling.settings import Settings
+from latentmundlak.sampling.settings import Settings, nutpie_refusals
 from latentmundlak.sampling.start import prepared_target
 from latentmundlak.sampling.target import Target
 
@@ -35,6 +36,7 @@ MOST_REPEATED_WORK = 1e11
 MANY_NORMALS = 10_000
 
 _log = logging.getLogger("latentmundlak")
+_blas, _one_thread = cache(ThreadpoolController), SharedSetting()
 
 # nutpie's statistics, under PyMC's names too where these differ.
 _STATISTICS = {
@@ -59,9 +61,15 @@ class _Run:
 
 
 def sample(plan: Plan, settings: Settings) -> RawDraws:
+    if stored := [key for key, value in settings.nuts.items() if str(key).startswith("store_") and value]:
+        raise ModelError(
+            f"nuts= asks for {listing(stored)}, which would be in the sampler's own coordinates and not the model's. "
+            "Leave it out: sample_stats['diverging'] marks the divergent draws."
+        )
     machine()  # compiled before the clock starts
     started = time.perf_counter()
-    with _blas().limit(limits=1):  # the chains already use the cores
+    # With more threads, BLAS would round differently, and the draws would depend on the cores.
+    with _one_thread.held(lambda: _blas().limit(limits=1)):
         target = prepared_target(plan.table, plan.density, reparameterises=plan.collapse)
         tune = settings.tune if settings.tune is not None else SHORT_WARMUP if target.is_standard else WARMUP
         size = 3 * 8 * settings.chains * (tune + settings.draws) * target.program.stored
@@ -91,11 +99,6 @@ def sample(plan: Plan, settings: Settings) -> RawDraws:
     result = part(slice(run.tune, None))
     result.warmup = part(slice(run.tune)) if settings.keeps_warmup else None
     return result
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 def _improved(
@@ -136,13 +139,11 @@ def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray
         # NUTS would double past the U-turn of the standard normals, at twice the cost and for little gain.
         options.setdefault("maxdepth", math.ceil(math.log2(1.8 * target.size**0.25)))
     length = run.tune + settings.draws * run.thinning
-    try:
+    with nutpie_refusals(settings):
         trace = nutpie.sample(
-            model, draws=length - run.tune, tune=run.tune, chains=settings.chains, cores=settings.cores,
+            model, draws=length - run.tune, tune=run.tune, chains=settings.chains, cores=settings.parallel_chains,
             seed=settings.seed, progress_bar=settings.progressbar, return_raw_trace=True, **options,
         )  # fmt: skip
-    except (AttributeError, OverflowError, TypeError) as error:  # how it refuses a setting
-        raise ModelError(f"nutpie does not accept nuts={settings.nuts}: {error}") from error
     chains, statistics = trace.get_arrow_trace()
     if len(chains) < settings.chains or any(chain.num_rows < length for chain in chains):
         raise KeyboardInterrupt  # nutpie swallows it and returns what it has

@@ -1,7 +1,8 @@
 """The arguments of `fit()` that decide the draws."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from latentmundlak.arguments import (
     require_probability,
 )
 from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.graph.threads import usable_cores
 
 METHODS = ("blackjax", "laplace", "numpyro", "nutpie", "pymc", "vi")
 
@@ -41,6 +43,23 @@ SAMPLE_ARGUMENTS = frozenset({*inspect.signature(pm.sample).parameters, "target_
     "kwargs",
     "model",
 }
+# Arguments of nutpie.sample that fit() decides, each with what to write in its place.
+_NOT_FOR_NUTPIE = {
+    **{
+        key: f"Use fit({key.removeprefix('num_')}=)."
+        for name in ("draws", "tune", "chains")
+        for key in (name, f"num_{name}")
+    },
+    "cores": "Use fit(cores=).",
+    "seed": "Use fit(random_seed=).",
+    "progress_bar": "Use fit(progressbar=).",
+    "save_warmup": "Use fit(discard_tuned_samples=False).",
+    "zarr_store": "Use fit(file=).",
+    "blocking": "fit() returns when it has finished.",
+    "return_raw_trace": "fit() always returns a DataTree.",
+    **dict.fromkeys(["sampler", "microcanonical_trajectory"], "The fit and its checks are those of ordinary NUTS."),
+}
+_AS_FIT_SETS = (("sampler", "nuts"), ("blocking", True), ("save_warmup", True), ("microcanonical_trajectory", False))
 _STEP_ARGUMENTS = {step.name for step in pm.step_methods.STEP_METHODS} | {"start"}
 
 
@@ -57,6 +76,11 @@ class Settings:
     checks_convergence: bool
     nuts: dict[str, Any] = field(default_factory=dict)
     for_pymc: dict[str, Any] = field(default_factory=dict)  # what only pm.sample or pm.fit understands
+
+    @property
+    def parallel_chains(self) -> int:
+        """Left to themselves, the samplers would go by the host's cores, and not by a container's."""
+        return min(self.cores or self.chains, self.chains, usable_cores())
 
 
 def settings_of(
@@ -81,7 +105,7 @@ def settings_of(
     if method == "nutpie" and (options.keys() & _PYMC_ARGUMENTS or nuts.keys() & _PYMC_NUTS or is_per_chain):
         method = "pymc"
     if method == "nutpie":
-        nuts = {_NUTPIE_NAMES.get(key, key): value for key, value in nuts.items()}
+        nuts = _for_nutpie(nuts)
         options = {key: value for key, value in options.items() if key not in _WITHOUT_EFFECT}
         tune = 1 if tune == 0 else tune  # nutpie panics without warm-up
     tune = 1000 if tune is None and (keeps_warmup or method != "nutpie") else tune
@@ -89,6 +113,26 @@ def settings_of(
         method, int(draws), tune if tune is None else int(tune), int(chains or 4), cores, seed_of(random_seed),
         progressbar, keeps_warmup, checks_convergence, nuts, options,
     )  # fmt: skip
+
+
+def _for_nutpie(nuts: dict[str, Any]) -> dict[str, Any]:
+    changed = (key for key in _NOT_FOR_NUTPIE if key in nuts and (key, nuts[key]) not in _AS_FIT_SETS)
+    if key := next(changed, None):
+        raise ModelError(f"nuts= cannot set {key}={nuts[key]!r}. {_NOT_FOR_NUTPIE[key]}")
+    if "maxdepth" in nuts:
+        require_count("maxdepth", nuts["maxdepth"], 1)
+    return {_NUTPIE_NAMES.get(key, key): value for key, value in nuts.items()}
+
+
+@contextmanager
+def nutpie_refusals(settings: Settings) -> Iterator[None]:
+    """nutpie refuses a setting with any of several errors, before it samples."""
+    try:
+        yield
+    except (AttributeError, ImportError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        if settings.method != "nutpie" or not settings.nuts.keys() - {"target_accept"}:
+            raise
+        raise ModelError(f"nutpie could not run with nuts={settings.nuts}: {error}") from error
 
 
 def _check_sizes(draws: Any, tune: Any, chains: Any, cores: Any) -> None:

@@ -6,21 +6,36 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import xarray as xr
 from arviz_base import from_dict
 
+from latentmundlak.errors import ModelError
+from latentmundlak.graph.numeric import THROUGH_NUMPY
 from latentmundlak.graph.plan import Plan
 from latentmundlak.graph.pymc_model import ModelTranslator, entry_names
 from latentmundlak.sampling.draws import RawDraws
-from latentmundlak.sampling.settings import Settings
+from latentmundlak.sampling.settings import Settings, nutpie_refusals
+
+
+def _require_folder() -> None:
+    try:
+        pytensor.config.compiledir  # noqa: B018 (the first look at it makes the folder)
+    except ValueError as error:
+        raise ModelError(
+            f"This fit goes through PyMC, which needs a folder for compiled code. {error} "
+            "Set PYTENSOR_FLAGS=base_compiledir=/some/folder before starting Python."
+        ) from None
 
 
 def variational(model: pm.Model, settings: Settings) -> Any:
+    _require_folder()
     return pm.fit(model=model, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, **settings.for_pymc)
 
 
 def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Settings) -> RawDraws:
+    _require_folder()
     outputs = {name for name, output in plan.outputs.items() if any(n.op != "given" for n in output.nodes.values())}
     outcome = plan.table.design.outcome
     skipped = {name for name in outputs if not plan.outputs[name].is_offset}
@@ -30,8 +45,9 @@ def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Se
     if settings.method == "laplace":
         idata = _laplace(model, names, settings)
     else:
-        with _plain_dims(model, names) if settings.method == "nutpie" else nullcontext():
+        with _plain_dims(model, names) if settings.method == "nutpie" else nullcontext(), nutpie_refusals(settings):
             idata = _nuts(model, names, settings)
+        _require_whole(idata, [variable.name for variable in model.free_RVs if variable.name in names], settings)
     groups = {
         name: idata[name].to_dataset() for name in idata.children if name not in ("observed_data", "constant_data")
     }
@@ -54,6 +70,14 @@ def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Se
     return result
 
 
+def _require_whole(idata: xr.DataTree, names: list[str], settings: Settings) -> None:
+    """A run that a callback has interrupted is short, or padded with NaN."""
+    posterior = idata["posterior"]
+    is_padded = any(posterior[name][:, -1].isnull().any() for name in names )
+    if is_padded or posterior.sizes["chain"] < settings.chains or posterior.sizes["draw"] < settings.draws:
+        raise KeyboardInterrupt
+
+
 @contextmanager
 def _plain_dims(model: pm.Model, names: list[str]) -> Iterator[None]:
     """nutpie cannot read a comma in a dim's name, and names any missing dim after its variable."""
@@ -63,7 +87,7 @@ def _plain_dims(model: pm.Model, names: list[str]) -> Iterator[None]:
         for index, name in enumerate(names):
             dims = original.get(name)
             shape = pt.stack([model.dim_lengths[dim] for dim in dims]) if dims and all(dims) else model[name].shape
-            own = {f"__axis_{index}_{axis}": int(size) for axis, size in enumerate(shape.eval(mode="FAST_COMPILE"))}
+            own = {f"__axis_{index}_{axis}": int(size) for axis, size in enumerate(shape.eval(mode=THROUGH_NUMPY))}
             lengths |= own
             model.add_coords({dim: range(size) for dim, size in own.items()})
             model.named_vars_to_dims[name] = tuple(own)
@@ -81,7 +105,7 @@ def _nuts(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTree:
     method = "pymc" if "step" in options or model.discrete_value_vars else settings.method
     return pm.sample(
         draws=settings.draws, tune=1000 if settings.tune is None else settings.tune, chains=settings.chains,
-        cores=settings.cores, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, model=model,
+        cores=settings.parallel_chains, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, model=model,
         discard_tuned_samples=not settings.keeps_warmup, var_names=names, nuts_sampler=method,
         **({"nuts": nuts} if nuts else {}), **options,
     )  # fmt: skip
