@@ -8,14 +8,18 @@ import pytest
 from helpers import evaluate, grouped_data
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pytensor.compile import Mode
+from pytensor.link.basic import PerformLinker
 
 import latentmundlak as lm
-from latentmundlak.graph.expression import ELEMENTWISE, Node, Unit, apply, data, dot, parameter
+from latentmundlak.graph.expression import ELEMENTWISE, Node, Unit, apply, data, dot, leaves, parameter, sparse_columns
+from latentmundlak.graph.numeric import THROUGH_NUMPY
 from latentmundlak.graph.symbolic import Translator
 from latentmundlak.sampling.evaluator.routes import Route, step, take, total
-from latentmundlak.sampling.lowering import Lowering
+from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import layout_of, log_prior
 from latentmundlak.sampling.program import Program, new_point
+from latentmundlak.sampling.strata import strata_of
 
 ARITY = {"switch": 3, "lt": 2, "le": 2, "eq": 2, "softplus": 1, "log1mexp": 1}
 
@@ -23,8 +27,7 @@ ARITY = {"switch": 3, "lt": 2, "le": 2, "eq": 2, "softplus": 1, "log1mexp": 1}
 def by_machine(root, vector, normals=None):
     """The value and the gradient in the parameters, with fixed normals."""
     point = new_point(len(vector))
-    with np.errstate(all="ignore"):
-        density = Lowering(point, normals)(root)
+    (density,) = lowered([root], point, normals)
     return Program(point, density, [(point, Route(point.unit, np.arange(len(vector))))], len(vector))(vector)
 
 
@@ -44,7 +47,7 @@ def by_pytensor(root, vector, normals=None):
     translate = OfVector(normals)
     value = translate(root)
     outputs = [value, pt.grad(value, translate.vector, disconnected_inputs="ignore")]
-    return pytensor.function([translate.vector], outputs, mode=pytensor.compile.Mode("py", None))(vector)
+    return pytensor.function([translate.vector], outputs, mode=Mode(PerformLinker(), None))(vector)
 
 
 def assert_agree(root, vector, normals=None, rtol=1e-10):
@@ -124,6 +127,36 @@ def test_any_expression_over_nested_and_crossed_units_agrees_with_pytensor(seed,
     assert_agree(sum(summed(node, node.unit or rows) for node in nodes[-8:]) + nodes[0], rng.normal(size=70))
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y_gaps | mi() ~ mi(x_gaps) + mi(v_gaps) + latent(w, gr=g) + (1|g)",
+        "y ~ mi(x_gaps) + mi(d_gaps) + (1|g)",
+        "y ~ x + many + latent(x, gr=g) + (1|g)",
+        "y ~ x * many + (1 + w|g)",
+    ],
+)
+def test_strata_of_gaps_and_sparse_factors_leave_the_density_as_it_is(formula):
+    frame, rng = grouped_data(np.resize([2, 3, 7], 200)), np.random.default_rng(1)
+    frame["many"] = rng.integers(60, size=len(frame)).astype(str)
+    for name in "xvyd":
+        frame[f"{name}_gaps"] = frame[name].mask(rng.random(len(frame)) < 0.15)
+    model = lm.Model(formula, frame)
+    root, vector = model.plan(True).density.total(), rng.uniform(0.3, 0.9, model.table.size)
+    normals = {
+        node: data(
+            rng.normal(size=node.unit.size) * (1 if node.payload.active is None else node.payload.active), node.unit
+        )
+        for node in leaves([root], "effect")
+    }
+    assert strata_of([root]) or any(sparse_columns(node.payload[0]).any() for node in leaves([root], "dot"))
+    (value, gradient), direction = by_machine(root, vector, normals), rng.normal(size=len(vector))
+    named = {node.payload.name: values.payload for node, values in normals.items()}
+    below, at, above = evaluate([root], vector[:, None] + np.outer(direction, [-1e-6, 0, 1e-6]), named)[0]
+    assert value == pytest.approx(at, rel=1e-11)
+    assert gradient @ direction == pytest.approx((above - below) / 2e-6, rel=1e-6)
+
+
 def outcomes():
     frame = grouped_data(np.resize([1, 2, 3], 12))
     frame = frame.assign(positive=np.exp(frame["y"] / 3), angle=np.arctan(frame["y"]), rest=40 - frame["k"])
@@ -196,6 +229,6 @@ def test_each_prior_has_pymcs_density_and_gradient(name):
     draw = [(point, Route(point.unit, np.arange(table.size)))]
     value, gradient = Program(point, log_prior(layout_of(table), point), draw, table.size)(vector)
     expected = pm.logp(getattr(pm, name).dist(**_PRIORS[name]), values[table.by_slot["f"].positions]).sum()
-    function = pytensor.function([values], [expected, pt.grad(expected, values)], mode="FAST_COMPILE")
+    function = pytensor.function([values], [expected, pt.grad(expected, values)], mode=THROUGH_NUMPY)
     assert value == pytest.approx(float(function(vector)[0]), rel=1e-6)
     np.testing.assert_allclose(gradient, function(vector)[1], rtol=1e-6)

@@ -1,6 +1,8 @@
 """The density in the sampler's coordinates, and what the sampler does with it."""
 
 import _thread
+import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -8,9 +10,13 @@ import sys
 import threading
 
 import arviz as az
+import joblib
 import llvmlite.binding
+import matplotlib
 import numpy as np
+import nutpie
 import pandas as pd
+import pymc as pm
 import pytest
 import xarray as xr
 from helpers import evaluate, grouped_data
@@ -18,6 +24,7 @@ from scipy import special, stats
 
 import latentmundlak as lm
 from latentmundlak.results import summary, tree
+from latentmundlak.sampling import interruption
 from latentmundlak.sampling.couplings import coupled, couplings_of
 from latentmundlak.sampling.priors import layout_of
 from latentmundlak.sampling.start import prepared_target
@@ -137,9 +144,71 @@ def test_crossed_effects_match_the_posterior_on_a_grid_of_their_sd():
         assert (np.abs(draws[name].mean(("chain", "draw")) - expected) < 4 * az.mcse(draws)[name]).all()
 
 
-def test_a_setting_that_nutpie_lacks_is_named(siblings):
-    with pytest.raises(lm.ModelError, match="max_depth"):
-        lm.Model(FORMULA, siblings).fit(nuts={"max_depth": 5}, progressbar=False)
+def test_a_factor_with_hundreds_of_levels_matches_least_squares():
+    """Its reference level makes one direction far wider than the others."""
+    rng, level = np.random.default_rng(0), np.repeat(np.arange(320), 8)
+    data = pd.DataFrame({"f": pd.Categorical(level), "x": rng.normal(size=len(level))})
+    data["y"] = rng.normal(data["x"] + rng.normal(size=320)[level])
+    model = lm.Model("y ~ x + f", data, priors={"f": "normal(0, 1000)", "sigma": "constant(1)"})
+    idata = model.fit(random_seed=1, progressbar=False)
+    columns = np.column_stack([np.ones(len(level)), data["x"], np.eye(320)[level, 1:]])
+    covariance = np.linalg.inv(columns.T @ columns)
+    means, sds = (covariance @ columns.T @ data["y"])[2:], np.sqrt(np.diag(covariance))[2:]
+    draws = idata["posterior"]["f"]
+    assert np.abs((draws.mean(("chain", "draw")) - means) / sds).max() < 0.1
+    np.testing.assert_allclose(draws.std(("chain", "draw")), sds, rtol=0.1)
+    assert idata["sample_stats"]["n_steps"].mean() < 32
+
+
+@pytest.mark.parametrize(
+    "nuts",
+    [
+        *({"sampler": "mclmc"}, {"microcanonical_trajectory": True}, {"blocking": False}, {"return_raw_trace": False}),
+        *({"store_divergences": True}, {"store_gradient": True}, {"save_warmup": False}, {"zarr_store": None}),
+        *({"draws": 5}, {"num_tune": 5}, {"seed": 1}, {"cores": 1}, {"maxdepth": 0}),
+        *({"max_depth": 5}, {"adaptation": "dense"}, {"adaptation": "flow"}, {"max_energy_error": "much"}),
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(siblings, nuts):
+    with pytest.raises(lm.ModelError, match=next(iter(nuts))):
+        lm.Model(FORMULA, siblings).fit(nuts=nuts, progressbar=False)
+
+
+@pytest.mark.parametrize("nuts", [{"adaptation": "low_rank"}, {"sampler": "nuts", "max_treedepth": 2}], ids=str)
+def test_other_settings_reach_nutpie(siblings, nuts):
+    model = lm.Model(FORMULA, siblings)
+    usual, changed = (model.fit(nuts=own, random_seed=1, progressbar=False)["posterior"]["X"] for own in ({}, nuts))
+    assert not changed.equals(usual)
+    assert abs(changed.mean() - usual.mean()) < 0.15 * usual.std()
+
+
+@pytest.mark.parametrize(("allowed", "cores", "expected"), [(1, None, 1), (1, 3, 1), (64, None, 4), (64, 3, 3)])
+@pytest.mark.parametrize(("library", "method"), [(nutpie, "nutpie"), (pm, "pymc")])
+def test_the_samplers_keep_to_a_containers_cores(siblings, monkeypatch, library, method, allowed, cores, expected):
+    def sample(*_, cores, **__):
+        raise InterruptedError(cores)
+
+    monkeypatch.setattr(joblib, "cpu_count", lambda: allowed)
+    monkeypatch.setattr(library, "sample", sample)
+    with pytest.raises(InterruptedError, match=str(expected)):
+        lm.Model(FORMULA, siblings).fit(inference_method=method, cores=cores, progressbar=False)
+
+
+def test_without_a_home_folder_a_fit_works_or_names_the_remedy(tmp_path):
+    script = """
+import latentmundlak as lm, pytest
+model = lm.Model("Y ~ X + (1|id)", lm.load_data("siblings_gaussian"), "t")
+idata = model.fit(draws=100, progressbar=False)
+model.predict(idata, kind="response")
+model.compute_log_likelihood(idata)
+with pytest.raises(lm.ModelError, match="base_compiledir"):
+    model.fit(inference_method="pymc")
+"""
+    (tmp_path / "file").touch()
+    variables = {key: value for key, value in os.environ.items() if key != "PYTENSOR_FLAGS"}
+    variables |= {"HOME": str(tmp_path / "file"), "MPLCONFIGDIR": matplotlib.get_cachedir()}
+    subprocess.run([sys.executable, "-c", script], env=variables, check=True)
 
 
 def test_a_new_structure_compiles_nothing(siblings, monkeypatch):
@@ -215,6 +284,46 @@ def test_an_interrupted_fit_raises_and_leaves_the_model_usable(siblings, interru
         model.fit(draws=10, tune=2_000_000, progressbar=False)
     timer.join()
     xr.testing.assert_equal(model.fit(random_seed=1, progressbar=False)["posterior"], before)
+
+
+def _press(*_, **__):
+    signal.raise_signal(signal.SIGINT)
+
+
+def _stop_at(count):
+    def callback(trace, draw):
+        if draw.draw_idx == count:
+            raise KeyboardInterrupt
+
+    return callback
+
+
+@pytest.mark.parametrize("way", ["nutpie", "pymc, warming up", "pymc, in the second chain", "callback"])
+def test_an_interrupted_fit_through_pymc_raises_and_saves_nothing(way, interruptible, tmp_path, monkeypatch):
+    model = lm.Model("surv ~ 1", lm.load_data("reedfrogs"), potentials=[("Intercept", lambda x: -(x**2) / 1e4)])
+    options = {"inference_method": "pymc", "draws": 30, "tune": 30, "chains": 2, "cores": 1}
+
+    def pressing_at(owner, name, call):
+        original, calls = getattr(owner, name), itertools.count()
+        monkeypatch.setattr(owner, name, lambda *a, **k: (next(calls) == call and _press()) or original(*a, **k))
+
+    if way == "nutpie":
+        options, original = {"draws": 300_000, "tune": 10, "cores": 1}, nutpie.sample
+        timer = threading.Timer(0.2, _thread.interrupt_main)
+        monkeypatch.setattr(nutpie, "sample", lambda *a, **k: timer.start() or original(*a, **k))
+    elif way == "callback":
+        options["callback"] = _stop_at(45)
+    else:
+        pressing_at(pm.NUTS, "astep", 10 if "warming" in way else 100)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(**options, progressbar=False, file=tmp_path / "fit")
+    assert not [path for path in tmp_path.iterdir() if path.stat().st_size]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_interrupt_that_a_library_swallows_is_raised_again(interruptible):
+    with pytest.raises(KeyboardInterrupt), interruption.interruptible(), contextlib.suppress(KeyboardInterrupt):
+        _press()
 
 
 def test_draws_that_cannot_fit_in_memory_are_refused(siblings):

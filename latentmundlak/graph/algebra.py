@@ -17,7 +17,8 @@ from latentmundlak.graph.expression import (
     apply,
     common_unit,
     data,
-    dot,
+    plain_dot,
+    scalar_dot,
     shared,
     spread,
     walk,
@@ -178,7 +179,7 @@ def _column_product(first: Node, second: Node) -> Node:
         unit = common_unit([first, second])
         assert unit is not None
         matrix = spread(columns.payload[0], columns.unit, unit) * spread(weights.payload, weights.unit, unit)[:, None]
-        return dot(matrix, columns.payload[1], unit)
+        return plain_dot(matrix, columns.payload[1], unit)
 
     return shared(("weighted", weights.serial, columns.serial), weighted)
 
@@ -192,9 +193,8 @@ def _summed_column(column: Node, source: Unit, target: Unit | None, codes: np.nd
             return data(np.bincount(codes, values, target.size), target, column.is_value)
         matrix, positions = spread(column.payload[0], column.unit, source), column.payload[1]
         if target is None or codes is None:
-            single = Unit("total", 1)
-            return Node("sum", (dot(matrix.sum(0, keepdims=True), positions, single),), None, single)
-        return dot(summing_matrix(codes, target.size) @ matrix, positions, target)
+            return scalar_dot(matrix.sum(axis=0), positions)
+        return plain_dot(summing_matrix(codes, target.size) @ matrix, positions, target)
 
     return shared(("summed", column.serial, source, target), summed)
 

@@ -61,6 +61,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "switch": lambda condition, x, y: np.where(condition, x, y),
 }
 
+SPARSE_COST = 12  # of an entry of a sparse matrix, in entries of a dense one
+
 
 @dataclass(eq=False)
 class Unit:
@@ -179,9 +181,29 @@ def parameter(position: int) -> Node:
     return Node("parameter", payload=int(position))
 
 
-def dot(matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> Node:
-    """Columns times the parameters at `positions`."""
+def plain_dot(matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> Node:
     return Node("dot", unit=unit, payload=(matrix, np.asarray(positions, dtype=np.intp)), is_value=True)
+
+
+def scalar_dot(row: np.ndarray, positions: np.ndarray) -> Node:
+    single = Unit("total", 1)
+    return Node("sum", (plain_dot(row[None], positions, single),), None, single)
+
+
+def dot(matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> Node:
+    """Columns times the parameters at `positions`. The centred columns of a large factor get their zeros back."""
+    if matrix.shape[1] > SPARSE_COST and len(matrix) > SPARSE_COST:
+        usual = np.sort(matrix[:: len(matrix) // SPARSE_COST], axis=0)[SPARSE_COST // 2]
+        usual = np.where(sparse_columns(matrix != usual), usual, 0)
+        if usual.any():
+            return plain_dot(matrix - usual, positions, unit) + scalar_dot(usual, positions)
+    return plain_dot(matrix, positions, unit)
+
+
+def sparse_columns(matrix: np.ndarray) -> np.ndarray:
+    """Those that are cheaper to multiply entry by entry, if there are enough of them."""
+    is_sparse = np.count_nonzero(matrix, axis=0) * SPARSE_COST < len(matrix)
+    return is_sparse & (is_sparse.sum() > SPARSE_COST)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,13 @@ import pandas as pd
 from latentmundlak.graph.algebra import NotLinear, group_sum, linear_form, substitute
 from latentmundlak.graph.expression import (
     ELEMENTWISE,
+    SPARSE_COST,
     Node,
     Unit,
     add_all,
     data,
-    dot,
+    plain_dot,
+    sparse_columns,
     spread,
     square,
     walk,
@@ -46,7 +48,7 @@ def pooled_squares(residual: Node, weight: Node, unit: Unit) -> Node:
     except NotLinear:
         form = {}
     found = classes_of([weight, *form.values()], unit) if form else None
-    if found is None:
+    if found is None or _is_cheaper_as_it_is([column.payload[0] for column in form if column.op == "dot"], found[1]):
         return Node("sum", (weight * square(residual),), None, unit)
     classes, codes, (pooled_weight, *coefficients) = found
     blocks = [_columns_of(column, unit) for column in form]
@@ -54,7 +56,7 @@ def pooled_squares(residual: Node, weight: Node, unit: Unit) -> Node:
     rows = Unit("pooled rows", len(factor), {classes: owners} | {u: c[owners] for u, c in classes.parents.items()})
     pieces = np.split(factor, np.cumsum([block.shape[1] for block in blocks])[:-1], axis=1)
     pooled_residual = add_all(
-        coefficient * (dot(piece, column.payload[1], rows) if column.op == "dot" else data(piece[:, 0], rows))
+        coefficient * (plain_dot(piece, column.payload[1], rows) if column.op == "dot" else data(piece[:, 0], rows))
         for column, coefficient, piece in zip(form, coefficients, pieces, strict=True)
     )
     return Node("sum", (pooled_weight * square(pooled_residual),), None, rows)
@@ -91,6 +93,13 @@ def _columns_of(column: Node, unit: Unit) -> np.ndarray:
     if column.op == "dot":
         return spread(column.payload[0], column.unit, unit)
     return np.broadcast_to(spread(column.payload, column.unit, unit), unit.size)[:, None]
+
+
+def _is_cheaper_as_it_is(matrices: list[np.ndarray], codes: np.ndarray) -> bool:
+    """The columns of a large factor are nearly all zeros, and their QR factor is not."""
+    wide = [matrix for matrix in matrices if matrix.shape[1] > SPARSE_COST and sparse_columns(matrix).any()]
+    entries, width = sum(map(np.count_nonzero, wide)), sum(matrix.shape[1] for matrix in wide)
+    return bool(SPARSE_COST * (entries + len(codes)) < 2 * width * np.minimum(np.bincount(codes), width).sum())
 
 
 def _stacked_factors(matrix: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,18 +10,61 @@ from scipy import linalg
 from latentmundlak.graph.expression import ZERO, Node, Unit, data, parameter
 from latentmundlak.sampling.couplings import Coupling, coupled
 from latentmundlak.sampling.evaluator.routes import Route, collect, in_lanes, known, setting, single, step, take, total
-from latentmundlak.sampling.lowering import Lowering
+from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import PriorLayout
+
+MOST_DENSE = 300  # past this many parameters, a few directions are stretched in place of a whole matrix
+DIRECTIONS = 24
+
+
+@dataclass(frozen=True)
+class Triangle:
+    """Mixes a point by a lower triangular matrix."""
+
+    matrix: np.ndarray
+
+    def __call__(self, point: np.ndarray) -> np.ndarray:
+        return self.matrix @ point
+
+    def per_line(self, slopes: np.ndarray) -> np.ndarray:
+        """Derivatives in the point, a row for each entry, as derivatives in the mixed point."""
+        return linalg.solve_triangular(self.matrix, slopes, trans="T", lower=True)
+
+    @property
+    def factors(self) -> list[np.ndarray]:
+        return [self.matrix.T]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Mixes a point by stretching it along a few orthonormal directions, which are rows."""
+
+    directions: np.ndarray
+    lengths: np.ndarray
+
+    def __call__(self, point: np.ndarray) -> np.ndarray:
+        return point + self.directions.T * (self.lengths - 1) @ (self.directions @ point)
+
+    def per_line(self, slopes: np.ndarray) -> np.ndarray:
+        return Stretch(self.directions, 1 / self.lengths)(slopes)
+
+    @property
+    def factors(self) -> list[np.ndarray]:
+        return [self.directions.T * (self.lengths - 1), self.directions]
+
+
+def unmixed(size: int) -> Triangle | Stretch:
+    return Triangle(np.eye(size)) if size <= MOST_DENSE else Stretch(np.eye(DIRECTIONS, size), np.ones(DIRECTIONS))
 
 
 @dataclass(frozen=True)
 class Coordinates:
-    """A sampled parameter is a bounded function of centre + scale * (matrix @ point), before any couplings."""
+    """A sampled parameter is a bounded function of centre + scale * mix(point), before any couplings."""
 
     centre: np.ndarray
     scale: np.ndarray
     knee: np.ndarray  # where a positive parameter turns from logarithmic to linear; infinite if it never does
-    matrix: np.ndarray  # lower triangular; empty if there are too many parameters
+    mix: Triangle | Stretch
     couplings: list[Coupling]
     # A column per partly centred normal: how its centre moves with each parameter, and then that centre.
     tracks: np.ndarray
@@ -29,13 +72,13 @@ class Coordinates:
     def moved(self, point: np.ndarray) -> Coordinates:
         """With the origin at a point, which holds the parameters and the partly centred normals."""
         own, normals = np.split(point, [len(self.centre)])
-        shift, slopes = self.scale * (self.matrix @ own if self.matrix.size else own), self.tracks[:-1]
+        shift, slopes = self.scale * self.mix(own), self.tracks[:-1]
         tracks = np.vstack([slopes, self.tracks[-1] + shift @ slopes + normals])
         return replace(self, centre=self.centre + shift, tracks=tracks)
 
     def tracking(self, slopes: np.ndarray) -> Coordinates:
         """With the partly centred normals moving further, by a row of `slopes` for each step of the point."""
-        slopes = linalg.solve_triangular(self.matrix, slopes, trans="T", lower=True) if self.matrix.size else slopes
+        slopes = self.mix.per_line(slopes)
         return replace(self, tracks=np.vstack([self.tracks[:-1] + slopes / self.scale[:, None], self.tracks[-1]]))
 
 
@@ -47,8 +90,14 @@ class Chart:
         count, self.log_jacobian = len(self.positions), ZERO
         free, self._places = Unit("free", count), np.arange(count)
         self._centre, self._scale, self._knee = setting(free), setting(free), setting(free)
-        self._matrix = in_lanes(coordinates.matrix) if coordinates.matrix.size else None
-        self._shift = self._scale * take(point, Route(free, self._places, self._matrix)) if count else ZERO
+        self._factors, mixed = [in_lanes(factor) for factor in coordinates.mix.factors], point
+        for factor, shape in zip(self._factors, (factor.shape for factor in coordinates.mix.factors), strict=True):
+            mixed = take(
+                mixed, Route(free if shape[1] == count else Unit("directions", shape[1]), np.arange(shape[0]), factor)
+            )
+        if isinstance(coordinates.mix, Stretch):
+            mixed += take(point, Route(free, self._places))
+        self._shift = self._scale * mixed if count else ZERO
         self._tracks: list[tuple[slice, np.ndarray, Node]] = []
         self.vector = self._coupled(self._bounded(self._centre + self._shift), coordinates.couplings)
 
@@ -61,7 +110,7 @@ class Chart:
     def use(self, coordinates: Coordinates) -> None:
         pairs = [(self._centre.payload, coordinates.centre), (self._scale.payload, coordinates.scale)]
         pairs += [(self._knee.payload, coordinates.knee)]
-        pairs += [] if self._matrix is None else [(self._matrix, coordinates.matrix.T)]
+        pairs += zip(self._factors, coordinates.mix.factors, strict=True)
         for columns, slopes, centre in self._tracks:
             pairs += [(slopes, coordinates.tracks[:-1, columns]), (centre.payload, coordinates.tracks[-1, columns])]
         for target, values in pairs:
@@ -93,10 +142,11 @@ class Chart:
         values, log_jacobian = coupled(couplings, ordered)
         if not values:
             return vector
-        lowered, others = Lowering(vector), np.setdiff1d(np.arange(vector.home.size), list(values))
-        self.log_jacobian += lowered(log_jacobian)
+        others = np.setdiff1d(np.arange(vector.home.size), list(values))
+        log_jacobian, *moved = lowered([log_jacobian, *values.values()], vector)
+        self.log_jacobian += log_jacobian
         rest = Route(Unit("uncoupled", len(others)), others)
-        parts = [(lowered(value), single(position)) for position, value in values.items()]
+        parts = list(zip(moved, map(single, values), strict=True))
         return collect([*parts, *([(take(vector, rest), rest)] if len(others) else [])], vector.unit)
 
 

@@ -1,11 +1,13 @@
 """A model's expressions in the evaluator's steps."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache, partial, reduce
 
 import numpy as np
 
-from latentmundlak.graph.expression import ELEMENTWISE, ZERO, Node, Unit, walk
-from latentmundlak.sampling.evaluator.routes import Route, collect, in_lanes, known, single, step, take, total
+from latentmundlak.graph.expression import ELEMENTWISE, ONE, ZERO, Node, Unit, data, walk
+from latentmundlak.sampling.evaluator.routes import Route, collect, known, product, single, step, take, total
+from latentmundlak.sampling.strata import Stratum, strata_of
 from latentmundlak.sampling.tracing import Untraceable, traced
 
 
@@ -25,49 +27,88 @@ def missing_operation(roots: Iterable[Node]) -> str | None:
     return None
 
 
-class Lowering:
+def lowered(roots: list[Node], vector: Node, normals: Mapping[Node, Node] | None = None) -> list[Node]:
     """`vector` holds the parameters, and `normals` gives each effect node's value."""
+    lowering = _Lowering(vector, normals or {}, strata_of(roots))
+    with np.errstate(all="ignore"):
+        for node in walk(roots):
+            lowering.add(node)
+    return [lowering.whole(root) for root in roots]
 
-    def __init__(self, vector: Node, normals: Mapping[Node, Node] | None = None) -> None:
-        self.vector, self.done = vector, dict(normals or {})
-        self._routes: dict[tuple[Unit, Unit], Route] = {}
-        self._spread: dict[tuple[Node, Unit], Node] = {}
-        self._parameters: dict[int, Node] = {}
 
-    def __call__(self, root: Node) -> Node:
-        for node in walk([root], lambda node: node not in self.done):
-            if node not in self.done:
-                self.done[node] = self._lowered(node)
-        return self.done[root]
+class _Lowering:
+    def __init__(self, vector: Node, normals: Mapping[Node, Node], strata: dict[Unit | None, list[Stratum]]) -> None:
+        self.vector, self.strata = vector, strata
+        self.wholes, self.parts = dict(normals), dict[tuple[Node, Stratum], Node]()
+        self.route, self.summed, self.parameter = cache(self._route), cache(self._summed), cache(self._parameter)
+        self.columns: dict[tuple[Stratum, bytes], Node] = {}
 
-    def _route(self, unit: Unit, parent: Unit) -> Route:
-        return self._routes.setdefault((unit, parent), Route(unit, unit.parents[parent]))
+    def strata_of(self, unit: Unit | None) -> list[Stratum]:
+        if unit not in self.strata:
+            self.strata[unit] = [Stratum(unit, unit)]
+        return self.strata[unit]
 
-    def _on(self, node: Node, unit: Unit | None) -> Node:
-        value = self.done[node]
-        if value.unit is None or unit is None or value.unit is unit:
-            return value
-        if (value, unit) not in self._spread:
-            self._spread[value, unit] = take(value, self._route(unit, value.unit))
-        return self._spread[value, unit]
+    def add(self, node: Node) -> None:
+        if node.op == "sum":
+            sums = (self.summed(self.on(node.args[0], own), own, node.unit) for own in self.strata_of(node.payload))
+            self.wholes[node] = reduce(partial(step, "add"), sums)
+        elif node.op == "parameter":
+            self.wholes[node] = self.parameter(node.payload)
+        elif node.op not in ("effect", "data", "constant"):
+            self.parts |= {(node, stratum): self._within(node, stratum) for stratum in self.strata_of(node.unit)}
 
-    def _lowered(self, node: Node) -> Node:
-        match node.op:
-            case "constant" | "data":
-                return known(node)
-            case "parameter":
-                return self._parameters.setdefault(node.payload, take(self.vector, single(node.payload)))
-            case "dot":
-                return self._product(node.payload[0], node.payload[1], node.home)
-            case "sum":
-                value = self._on(node.args[0], node.payload)
-                if node.unit is None:
-                    return total(value, node.payload)
-                return collect([(value, self._route(node.payload, node.unit))], node.unit)
-        args = [self._on(arg, node.unit) for arg in node.args]
+    def whole(self, node: Node) -> Node:
+        if node not in self.wholes:
+            strata = self.strata_of(node.unit)
+            if node.op in ("data", "constant") or len(strata) == 1:
+                return self.parts[node, strata[0]] if node.args or node.op == "dot" else known(node)
+            parts = [(self.parts[node, stratum], self.route(stratum, node.unit)) for stratum in strata]
+            self.wholes[node] = collect(parts, node.unit)
+        return self.wholes[node]
+
+    def on(self, node: Node, stratum: Stratum) -> Node:
+        """The node's values for the elements of a stratum of its own unit, or of a finer one."""
+        if (node, stratum) not in self.parts:
+            value, active = self.whole(node), node.payload.active if node.op == "effect" else None
+            if value.unit not in (None, stratum.unit):
+                route = self.route(stratum, node.unit)
+                value = take(value, route) if active is None or active[route.places].any() else ZERO
+            if value.op == "data" and stratum.elements is not None:
+                # Columns that differ only in other strata become one node, and so does all that follows from them.
+                value = self.columns.setdefault((stratum, value.payload.tobytes()), value)
+            self.parts[node, stratum] = value
+        return self.parts[node, stratum]
+
+    def _route(self, stratum: Stratum, source: Unit) -> Route:
+        assert stratum.whole is not None
+        places = np.arange(source.size) if source is stratum.whole else stratum.whole.parents[source]
+        return Route(stratum.unit, stratum.of(places))
+
+    def _parameter(self, position: int) -> Node:
+        return take(self.vector, single(position))
+
+    def _within(self, node: Node, stratum: Stratum) -> Node:
+        if node.op == "dot":
+            assert stratum.unit is not None
+            return product(stratum.of(node.payload[0]), node.payload[1], self.vector, stratum.unit)
+        args = [self.on(arg, stratum) for arg in node.args]
         return step(node.op, *args) if node.op in ELEMENTWISE else _from_pytensor(node, args)
 
-    def _product(self, matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> Node:
-        if not len(positions):
-            return ZERO
-        return take(self.vector, Route(unit, positions, in_lanes(np.asarray(matrix, dtype=float).T)))
+    def _summed(self, value: Node, stratum: Stratum, target: Unit | None) -> Node:
+        """Scalar factors stay outside, so that sums which differ only in them are done once, or done now."""
+        assert stratum.unit is not None
+        if target is None:
+            return total(value, stratum.unit)
+        route = self.route(stratum, target)
+        assert route.places is not None
+        if value.unit is None and value is not ONE:
+            return step("mul", value, self.summed(ONE, stratum, target))
+        if value is ONE or value.op == "data":
+            weights = np.broadcast_to(value.payload, stratum.unit.size)
+            return known(data(np.bincount(route.places, weights, target.size), target))
+        if value.op == "neg":
+            return -self.summed(value.args[0], stratum, target)
+        if value.op == "mul" and any(arg.unit is None for arg in value.args):
+            factor, rest = sorted(value.args, key=lambda arg: arg.unit is not None)
+            return step("mul", factor, self.summed(rest, stratum, target))
+        return collect([(value, route)], target)

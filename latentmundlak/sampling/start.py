@@ -4,6 +4,7 @@ This only decides how fast the sampler mixes. The posterior is the same for any 
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy import optimize
@@ -13,13 +14,14 @@ from latentmundlak.errors import ModelError
 from latentmundlak.graph.density import Density, site_parts, standardised, without_choices
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.graph.sites import with_sites
-from latentmundlak.sampling.coordinates import Coordinates
+from latentmundlak.sampling.coordinates import DIRECTIONS, Coordinates, Stretch, Triangle, unmixed
 from latentmundlak.sampling.couplings import couplings_of
 from latentmundlak.sampling.priors import PriorLayout, layout_of
 from latentmundlak.sampling.target import Target
 
-MOST_DENSE = 600  # past this many parameters, only their scales are adapted
+_MOST_ROTATED = 2500  # past this many parameters, only their scales are adapted
 _STEP = 1e-3  # of finite differences
+_LEAST_CURVATURE = 1e-2
 _SITE_ROUNDS = 2
 _FEW_GROUPS = 12  # with fewer, a group sd has a long right tail, which only a logarithm tames
 _KNEE = 0.25  # as a share of the sd at the mode
@@ -86,12 +88,11 @@ def _first_guess(table: ParameterTable, layout: PriorLayout) -> tuple[np.ndarray
         )
     scale[np.isfinite(lower) | np.isfinite(upper)] = 1
     free = np.isnan(layout.fixed)
-    matrix = np.eye(free.sum() if free.sum() <= MOST_DENSE else 0)
     return np.where(free, value, layout.fixed), Coordinates(
         line[free],
         scale[free],
         np.full(free.sum(), np.inf),
-        matrix,
+        unmixed(free.sum()),
         couplings_of(table, layout),
         np.zeros((free.sum() + 1, 0)),
     )
@@ -154,17 +155,37 @@ def _whiten(target: Target) -> bool:
     base = target.marginal(np.zeros(target.free))[1]
     steps = (_STEP * np.eye(1, target.free, index)[0] for index in range(target.free))
     rows = ((base - target.marginal(step)[1]) / _STEP for step in steps)
-    if not coordinates.matrix.size:
+    if target.free > _MOST_ROTATED:
         curvature = np.array([row[index] for index, row in enumerate(rows)])
-        target.use(replace(coordinates, scale=coordinates.scale / np.sqrt(np.maximum(np.abs(curvature), 1e-2))))
-        return bool(curvature.min() > 1e-2)
+        target.use(replace(coordinates, scale=coordinates.scale * _lengths(curvature)))
+        return bool(curvature.min() > _LEAST_CURVATURE)
     hessian = np.array(list(rows))
-    curvature, directions = np.linalg.eigh((hessian + hessian.T) / 2)
-    root = coordinates.matrix @ (directions / np.sqrt(np.maximum(np.abs(curvature), 1e-2)))
+    rescale = _by_triangle if isinstance(coordinates.mix, Triangle) else _by_stretch
+    curvature, lengths, mix = rescale((hessian + hessian.T) / 2, coordinates.mix)
+    target.use(replace(coordinates, scale=coordinates.scale * lengths, mix=mix))
+    return bool(curvature.min() > _LEAST_CURVATURE and curvature.max() < 1e3 * min(curvature.min(), 1))
+
+
+def _lengths(curvature: np.ndarray, least: float = _LEAST_CURVATURE) -> np.ndarray:
+    return 1 / np.sqrt(np.maximum(np.abs(curvature), least))
+
+
+def _by_triangle(hessian: np.ndarray, mix: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The curvatures that were found, then the change in each parameter's scale and the mix that make them all one."""
+    curvature, directions = np.linalg.eigh(hessian)
+    root = mix(directions * _lengths(curvature))
     lengths = np.linalg.norm(root, axis=1)
-    matrix = np.linalg.qr((root / lengths[:, None]).T, mode="r").T
-    target.use(replace(coordinates, scale=coordinates.scale * lengths, matrix=matrix))
-    return bool(curvature.min() > 1e-2 and curvature.max() < 1e3 * min(curvature.min(), 1))
+    return curvature, lengths, Triangle(np.linalg.qr((root / lengths[:, None]).T, mode="r").T)
+
+
+def _by_stretch(hessian: np.ndarray, mix: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The same for each parameter given the others, and then for the directions that are left farthest from one."""
+    measured, hessian = np.diag(hessian), mix.per_line(mix.per_line(hessian).T)
+    lengths = _lengths(np.diag(hessian))
+    curvature, directions = np.linalg.eigh(hessian * lengths * lengths[:, None])
+    stretches = _lengths(curvature, least=_LEAST_CURVATURE / len(curvature))  # a factor's reference level needs that
+    worst = np.argsort(np.abs(np.log(stretches)))[-DIRECTIONS:]
+    return measured, lengths, Stretch(directions.T[worst], stretches[worst])
 
 
 def _bend_scales(target: Target, table: ParameterTable) -> None:

@@ -11,7 +11,7 @@ from latentmundlak.graph.density import Density
 from latentmundlak.graph.expression import Node, Unit, leaves
 from latentmundlak.sampling.coordinates import Chart, Coordinates
 from latentmundlak.sampling.evaluator.routes import Route, collect, take, total
-from latentmundlak.sampling.lowering import Lowering
+from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import PriorLayout, log_prior
 from latentmundlak.sampling.program import Program, new_point
 
@@ -50,7 +50,7 @@ class Target:
             normals[normal] = (
                 value if active is None else collect([(value, Route(unit, np.flatnonzero(active)))], normal.home)
             )
-        return Program(point, density + Lowering(vector, normals)(likelihood), draw, count, self.normal_count)
+        return Program(point, density + lowered([likelihood], vector, normals)[0], draw, count, self.normal_count)
 
     @property
     def is_standard(self) -> bool:

@@ -13,7 +13,18 @@ from functools import cached_property
 
 import numpy as np
 
-from latentmundlak.graph.expression import ONE, ZERO, Node, Operand, Unit, apply, as_node, constant, data
+from latentmundlak.graph.expression import (
+    ONE,
+    ZERO,
+    Node,
+    Operand,
+    Unit,
+    apply,
+    as_node,
+    constant,
+    data,
+    sparse_columns,
+)
 from latentmundlak.sampling.evaluator.emit import LANES
 
 _LEAST_RUN = 2 * LANES  # a shorter run of places is as fast one at a time
@@ -76,6 +87,23 @@ def collect(parts: Iterable[tuple[Node, Route]], unit: Unit | None) -> Node:
     return Node("collect", puts, unit) if puts else ZERO
 
 
+def product(matrix: np.ndarray, places: np.ndarray, source: Node, unit: Unit) -> Node:
+    """The matrix times the source's values at the places."""
+    is_sparse, dense = sparse_columns(matrix), ZERO
+    if not is_sparse.all():
+        dense = take(source, Route(unit, places[~is_sparse], in_lanes(matrix.T[~is_sparse].astype(float))))
+    if not is_sparse.any():
+        return dense
+    rows, columns = np.nonzero((matrix != 0) & is_sparse)
+    if np.diff(rows).all():  # at most one to a row, as in a factor
+        own, values = np.full(unit.size, places[0]), np.zeros(unit.size)
+        own[rows], values[rows] = places[columns], matrix[rows, columns]
+        return dense + known(data(values, unit)) * take(source, Route(unit, own))
+    entries = Unit("entries", len(rows))
+    products = known(data(matrix[rows, columns], entries)) * take(source, Route(entries, places[columns]))
+    return dense + collect([(products, Route(entries, rows))], unit)
+
+
 def total(value: Node, unit: Unit) -> Node:
     if value.unit is None:
         return step("mul", value, unit.size)
@@ -119,6 +147,8 @@ def _rewritten(op: str, x: Node, y: Node, args: list[Node]) -> Node | None:
         case "pow" if y.op == "constant" and abs(y.payload) in (0.5, 1, 2, 3):
             power = {0.5: step("sqrt", x), 1: x, 2: x * x, 3: x * x * x}[abs(y.payload)]
             return power if y.payload > 0 else step("true_div", ONE, power)
+        case "logaddexp" if x is y:
+            return x + math.log(2)
         case "log" if x.op == "exp":
             return x.args[0]
         case "log2" | "log10":
