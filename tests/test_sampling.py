@@ -259,7 +259,8 @@ def test_sampled_values_too_large_to_store_are_the_same_on_request(monkeypatch, 
     model, deferred = lm.load(tmp_path / "fit")
     assert "1|id" not in deferred["posterior"]
     for name in ("1|id", "X_latent|id"):
-        xr.testing.assert_allclose(model.draws(deferred.sel(chain=[1, 3]), name), stored[name].sel(chain=[1, 3]))
+        found = model.draws(deferred.sel(chain=[1, 3]), name)
+        xr.testing.assert_allclose(found, stored[name].sel(chain=[1, 3]), atol=1e-6)  # kept in single precision
 
 
 def test_a_short_run_warns_with_advice(siblings):

@@ -73,7 +73,7 @@ def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Se
 def _require_whole(idata: xr.DataTree, names: list[str], settings: Settings) -> None:
     """A run that a callback has interrupted is short, or padded with NaN."""
     posterior = idata["posterior"]
-    is_padded = any(posterior[name][:, -1].isnull().any() for name in names )
+    is_padded = any(posterior[name][:, -1].isnull().any() for name in names)
     if is_padded or posterior.sizes["chain"] < settings.chains or posterior.sizes["draw"] < settings.draws:
         raise KeyboardInterrupt
 
