@@ -1,5 +1,6 @@
 """Carries out `fit()`: chooses the path and the sampler, and adds what else was asked for."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,16 @@ from latentmundlak.arguments import as_dict, as_names, require_flags
 from latentmundlak.backend import Backend, potential_names
 from latentmundlak.design.checks import check_support
 from latentmundlak.errors import ModelError, listing, warn
+from latentmundlak.graph.expression import leaves
 from latentmundlak.graph.parameters import ParameterTable
+from latentmundlak.graph.plan import Plan
+from latentmundlak.results.table import Table
 from latentmundlak.results.tree import tree_of
-from latentmundlak.sampling import nuts, priors, with_pymc
+from latentmundlak.sampling import explanation, nuts, priors, with_pymc
 from latentmundlak.sampling.interruption import interruptible
 from latentmundlak.sampling.lowering import missing_operation
-from latentmundlak.sampling.settings import Settings
+from latentmundlak.sampling.settings import Settings, settings_of
+from latentmundlak.sampling.tracing import Untraceable
 
 
 @dataclass(frozen=True)
@@ -49,27 +54,71 @@ class Extras:
             idata["posterior"] = posterior[[name for name in self.var_names if name in posterior]]
 
 
+@dataclass(frozen=True)
+class Approach:
+    """How a model is fitted. Each reason is None unless the fit falls back in that way."""
+
+    plan: Plan
+    why_general: str | None
+    why_pymc: str | None
+
+
+def approach_of(table: ParameterTable, backend: Backend, settings: Settings, collapse: bool | None) -> Approach:
+    obstacle = _needs_general(table, backend, settings)
+    if collapse and obstacle:
+        raise ModelError(f"collapse=True is not possible with {obstacle}. Leave it out.")
+    why_general = obstacle or ("collapse=False" if collapse is False else None)
+    is_bambis = settings.method == "laplace" or (settings.method != "nutpie" and table.design.is_plain)
+    if settings.method == "vi" or (collapse is None and is_bambis):
+        why_general = why_general or f"inference_method={settings.method!r}"
+    plan = backend.plans(why_general is None)
+    return Approach(plan, why_general, obstacle or _needs_pymc(plan, backend, settings))
+
+
 @interruptible()
 def sampled(
     table: ParameterTable, backend: Backend, settings: Settings, collapse: bool | None, omit_offsets: bool
 ) -> xr.DataTree:
-    obstacle = _needs_general(table, backend, settings)
-    if collapse and obstacle:
-        raise ModelError(f"collapse=True is not possible with {obstacle}. Leave it out.")
-    if collapse is None:
-        collapse = not obstacle and settings.method != "laplace"
-        collapse &= settings.method == "nutpie" or not table.design.is_plain
-    plan = backend.plans(collapse)
+    approach = approach_of(table, backend, settings, collapse)
+    plan = approach.plan
     check_support(table.design.outcome, table.design.sample)
-    is_ours = settings.method == "nutpie" and not (settings.for_pymc or backend.potentials or obstacle)
-    is_ours = is_ours and not plan.needs_pymc and priors.are_simple(table)
-    if is_ours and not missing_operation(observation.density for observation in plan.observations):
+    if approach.why_pymc and settings.progressbar:
+        print(f"Compiling with PyMC, because of {approach.why_pymc} ...", file=sys.stderr, flush=True)
+    if not approach.why_pymc:
         raw = nuts.sample(plan, settings)
-    elif collapse:
+    elif plan.collapse:
         raw = with_pymc.sample(plan, *plan.pymc(backend.potentials, plan.density), settings)
     else:
         raw = with_pymc.sample(plan, backend.model, backend.general[1], settings)
     return tree_of(plan, raw, settings.seed, omit_offsets)
+
+
+def explained(table: ParameterTable, backend: Backend, method: str, collapse: bool | None) -> Table:
+    """What `fit()` would do with these arguments: a row for each unknown, and one for the data."""
+    require_flags(collapse=False if collapse is None else collapse)
+    approach = approach_of(table, backend, settings_of(method, 1, None, None, None, 0, False, None, {}), collapse)
+    lines = explanation.lines_of(approach.plan, approach.why_general, approach.why_pymc)
+    return Table(list(lines)).set_index("name").rename_axis(None)
+
+
+def _needs_pymc(plan: Plan, backend: Backend, settings: Settings) -> str | None:
+    """What the library's own evaluator cannot honour, if anything."""
+    densities = [observation.density for observation in plan.observations]
+    if settings.method != "nutpie":
+        return f"inference_method={settings.method!r}"
+    if settings.for_pymc:
+        return ", ".join(f"{name}=" for name in settings.for_pymc)
+    if backend.potentials:
+        return "potentials="
+    if names := dict.fromkeys(node.payload.name for node in leaves(densities, "given")):
+        return f"the prior of {listing(names)}"
+    if operation := missing_operation(densities):
+        return f"a family or link that has {operation}"
+    try:
+        priors.layout_of(plan.table)
+    except Untraceable as error:
+        return str(error)
+    return None
 
 
 def _needs_general(table: ParameterTable, backend: Backend, settings: Settings) -> str | None:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import arviz as az
 import joblib
@@ -23,10 +24,10 @@ from helpers import evaluate, grouped_data
 from scipy import special, stats
 
 import latentmundlak as lm
+from latentmundlak.graph.numeric import THROUGH_NUMPY
 from latentmundlak.results import summary, tree
 from latentmundlak.sampling import interruption
-from latentmundlak.sampling.couplings import coupled, couplings_of
-from latentmundlak.sampling.priors import layout_of
+from latentmundlak.sampling.coordinates import unmixed
 from latentmundlak.sampling.start import prepared_target
 
 FORMULA = "Y ~ X + Z + latent(X, gr=id) + (1|id)"
@@ -58,7 +59,7 @@ def siblings():
 def test_the_gradient_is_that_of_the_log_density(formula, family, priors):
     data = grouped_data(np.resize([1, 2, 3], 90)).assign(status=np.resize(["none", "left", "none", "right"], 180))
     model = lm.Model(formula, data, family, priors)
-    target = prepared_target(model.table, model.plan(True).density, reparameterises=True)
+    target = prepared_target(model.plan(True))
     point, step = np.random.default_rng(0).normal(size=target.size), 1e-5
     differences = [
         (target(point + step * e)[0] - target(point - step * e)[0]) / (2 * step) for e in np.eye(target.size)
@@ -66,12 +67,31 @@ def test_the_gradient_is_that_of_the_log_density(formula, family, priors):
     np.testing.assert_allclose(target(point)[1], differences, atol=1e-5)
 
 
+def assert_is_the_posterior(model, target):
+    """Up to a constant: the likelihood, PyMC's priors, and the Jacobian by finite differences."""
+
+    def by_hand(point):
+        vector, steps = target.parameters(point), 1e-5 * np.eye(len(point))
+        jacobian = [(target.parameters(point + step) - target.parameters(point - step)) / 2e-5 for step in steps]
+        likelihood = evaluate([model.plan(True).density.total()], vector[:, None])[0][0]
+        priors = (
+            pm.logp(getattr(pm, p.prior.name).dist(**p.prior.args), vector[p.positions]).sum()
+            for p in model.table.parameters
+            if p.prior.name != "Constant"
+        )
+        volume = np.linalg.slogdet(np.array(jacobian)[:, target.positions])[1]
+        return likelihood + sum(priors).eval(mode=THROUGH_NUMPY) + volume
+
+    points = np.random.default_rng(0).normal(size=(3, target.size))
+    assert np.ptp([target(point)[0] - by_hand(point) for point in points]) < 1e-5
+
+
 def test_the_compiled_density_is_the_likelihood_times_the_priors_times_the_jacobian(siblings):
     scales = ["1|id_sigma", "sigma", "X_1|id_sigma"]
     priors = dict.fromkeys(scales, "gamma(2, 1)") | {"X_sigma": "uniform(0.5, 2)"}
     priors |= dict.fromkeys(["Intercept", "X", "Z", "latent(X, gr=id)", "X_Intercept", "X_Z"], "normal(1, 2)")
     model = lm.Model(FORMULA, siblings, priors=priors)
-    target = prepared_target(model.table, model.plan(True).density, reparameterises=True)
+    target = prepared_target(model.plan(True))
 
     def by_hand(point):
         vector, step = target.parameters(point), 1e-5
@@ -91,27 +111,34 @@ def test_the_compiled_density_is_the_likelihood_times_the_priors_times_the_jacob
 
 
 @pytest.mark.parametrize(
-    "formula",
+    ("formula", "per_sd"),
     [
-        "y ~ within(x, gr=g, latent=True) + latent(x, gr=g) + z + f + (1|g)",
-        "y ~ z + me(m, ms, gr=g) + (1|g)",
+        ("y ~ within(x, gr=g, latent=True) + latent(x, gr=g) + z + f + (1|g)", 1),
+        ("y ~ x + w + z * latent(x, gr=g) + latent(v, gr=g) + (1|g)", 3),
+        ("y ~ z + me(m, ms, gr=g) + (1|g)", 1),
+        ("y ~ z + me(x, s)", 1),
+        ("y ~ x + latent(x, gr=g, scale='sd') + (1|g)", 0),
     ],
 )
-def test_the_couplings_report_their_jacobian(formula):
+def test_the_sampled_density_is_the_posterior_times_the_jacobian_of_the_couplings(formula, per_sd):
     model = lm.Model(formula, grouped_data(np.resize([1, 2, 3], 30)))
-    couplings = couplings_of(model.table, layout_of(model.table))
-    assert len(couplings) >= 3
+    target = prepared_target(model.plan(True))
+    assert sum(len(shear.per_sd) for shear in target.coordinates.couplings) == per_sd
+    assert_is_the_posterior(model, target)
 
-    changes, log_jacobian = coupled(couplings, {})
 
-    def moved(point):
-        values = point.copy()
-        values[list(changes)] = np.concatenate(evaluate(changes.values(), point[:, None]))
-        return values
-
-    point, step = np.random.default_rng(0).uniform(0.1, 1, model.table.size), 1e-6
-    jacobian = [(moved(point + step * e) - moved(point - step * e)) / (2 * step) for e in np.eye(len(point))]
-    assert evaluate([log_jacobian], point[:, None])[0][0] == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-7)
+@pytest.mark.parametrize("name", ["Z", "scale(Z)", "I(2 * Z + 1)"])
+def test_the_reduced_form_is_found_whatever_a_column_is_called(siblings, name):
+    """The coefficient of Z, plus the latent mean's effect times its own slope on Z, is what the sampler moves."""
+    formula = lm.bf(f"Y ~ X + {name} + latent(X, gr=id) + (1|id)") + lm.bf("X ~ Z + (1|id)")
+    model = lm.Model(formula, siblings)
+    target, place = prepared_target(model.plan(True)), {p.name: p.positions.item() for p in model.table.parameters}
+    target.use(replace(target.coordinates, mix=unmixed(target.free)))
+    length = {"Z": 1, "scale(Z)": 1 / siblings["Z"].std(ddof=0)}.get(name, 2)
+    vectors = [target.parameters(step * np.eye(target.free)[place["latent(X, gr=id)"]]) for step in (0, 5)]
+    reduced = [length * v[place[name]] + v[place["latent(X, gr=id)"]] * v[place["X_Z"]] for v in vectors]
+    assert abs(vectors[1][place[name]] - vectors[0][place[name]]) > 1e-3
+    assert reduced[0] == pytest.approx(reduced[1], rel=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(4))

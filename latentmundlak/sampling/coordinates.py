@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from scipy import linalg
 
-from latentmundlak.graph.expression import ZERO, Node, Unit, data, parameter
-from latentmundlak.sampling.couplings import Coupling, coupled
-from latentmundlak.sampling.evaluator.routes import Route, collect, in_lanes, known, setting, single, step, take, total
+from latentmundlak.graph.expression import ZERO, Node, Unit, data, parameter, square
+from latentmundlak.sampling.couplings import Shear
+from latentmundlak.sampling.evaluator.routes import Route, collect, in_lanes, known, setting, step, take, total
 from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import PriorLayout
 
@@ -65,9 +66,12 @@ class Coordinates:
     scale: np.ndarray
     knee: np.ndarray  # where a positive parameter turns from logarithmic to linear; infinite if it never does
     mix: Triangle | Stretch
-    couplings: list[Coupling]
+    couplings: list[Shear]
     # A column per partly centred normal: how its centre moves with each parameter, and then that centre.
     tracks: np.ndarray
+    # While the mode is sought, hyperparameters are held near their start: a hierarchy's density grows without
+    # bound as its sd shrinks.
+    holds_hyperparameters: bool = True
 
     def moved(self, point: np.ndarray) -> Coordinates:
         """With the origin at a point, which holds the parameters and the partly centred normals."""
@@ -99,7 +103,10 @@ class Chart:
             mixed += take(point, Route(free, self._places))
         self._shift = self._scale * mixed if count else ZERO
         self._tracks: list[tuple[slice, np.ndarray, Node]] = []
-        self.vector = self._coupled(self._bounded(self._centre + self._shift), coordinates.couplings)
+        shears = [_completion(layout), *coordinates.couplings]
+        self.vector = reduce(self._sheared, shears, self._bounded(self._centre + self._shift))
+        self._holds = setting(free)
+        self.restraint = total(self._holds * square(self._centre + self._shift), free) if layout.holds.any() else ZERO
 
     def tracked(self, normal: Node, columns: slice) -> Node:
         """A partly centred normal, moved to the centre that these columns of the tracks give it."""
@@ -110,6 +117,7 @@ class Chart:
     def use(self, coordinates: Coordinates) -> None:
         pairs = [(self._centre.payload, coordinates.centre), (self._scale.payload, coordinates.scale)]
         pairs += [(self._knee.payload, coordinates.knee)]
+        pairs += [(self._holds.payload, self.layout.holds[self.positions] * coordinates.holds_hyperparameters)]
         pairs += zip(self._factors, coordinates.mix.factors, strict=True)
         for columns, slopes, centre in self._tracks:
             pairs += [(slopes, coordinates.tracks[:-1, columns]), (centre.payload, coordinates.tracks[-1, columns])]
@@ -135,19 +143,21 @@ class Chart:
             parts.append((value, Route(unit, positions[places])))
         return collect(parts, Unit("parameters", len(layout.fixed)))
 
-    def _coupled(self, vector: Node, couplings: list[Coupling]) -> Node:
-        ordered: dict[int, Node] = {}
-        for position in np.flatnonzero(self.layout.follows).tolist():
-            ordered[position] = ordered.get(position - 1, parameter(position - 1)) + parameter(position)
-        values, log_jacobian = coupled(couplings, ordered)
-        if not values:
+    def _sheared(self, vector: Node, shear: Shear) -> Node:
+        if not shear.amounts:
             return vector
-        others = np.setdiff1d(np.arange(vector.home.size), list(values))
-        log_jacobian, *moved = lowered([log_jacobian, *values.values()], vector)
+        log_jacobian, *amounts = lowered([shear.log_jacobian, *(amount for _, amount in shear.amounts)], vector)
         self.log_jacobian += log_jacobian
-        rest = Route(Unit("uncoupled", len(others)), others)
-        parts = list(zip(moved, map(single, values), strict=True))
-        return collect([*parts, *([(take(vector, rest), rest)] if len(others) else [])], vector.unit)
+        routes = [Route(amount.unit, positions) for positions, amount in shear.amounts]  # a scalar has one position
+        return vector + collect(zip(amounts, routes, strict=True), vector.unit)
+
+
+def _completion(layout: PriorLayout) -> Shear:
+    """Fills in the entries that follow from others, or must exceed the one before."""
+    amounts = dict(layout.unusual.derived)
+    for position in np.flatnonzero(layout.follows).tolist():
+        amounts[position] = amounts.get(position - 1, ZERO) + parameter(position - 1)
+    return Shear([(np.array([position]), amount) for position, amount in amounts.items()])
 
 
 def _beyond(line: Node, lower: np.ndarray, upper: np.ndarray, knee: Node) -> tuple[Node, Node]:

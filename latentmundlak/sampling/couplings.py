@@ -1,111 +1,207 @@
 """Lets the sampler move in what the data identifies about a latent term: its effect per sd, and the reduced form.
 
+It reads both from the predictor's expression. Any numbers here leave the posterior as it is.
 docs/mathematics.md derives it.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from latentmundlak.design.columns import Term
-from latentmundlak.design.records import Linear, Variable
-from latentmundlak.formula.calls import Special
-from latentmundlak.graph.expression import ZERO, Node, log, parameter, sqrt, square
-from latentmundlak.graph.parameters import Parameter, ParameterTable
+from latentmundlak.design.records import Linear
+from latentmundlak.graph.algebra import NotLinear, linear_form
+from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.expression import (
+    ONE,
+    ZERO,
+    Node,
+    Unit,
+    data,
+    dot,
+    leaves,
+    log,
+    parameter,
+    spread,
+    sqrt,
+    square,
+)
+from latentmundlak.graph.numeric import Evaluator, at_zero
+from latentmundlak.graph.parameters import Parameter
+from latentmundlak.priors.kinds import has_hyperprior
 from latentmundlak.sampling.priors import PriorLayout
 
 # Below this share of its plug-in's sd, a latent value's sd leaves the effect to its default prior.
 _PRIOR_TAKES_OVER = 0.05
-PER_SD = -1
+_TINY = 1e-8  # as a share of a plausible size
+_MOST_DIRECTIONS = 16
 
 
-class Coupling(NamedTuple):
-    """Between positions in the parameter vector: moved -= driver * (weight * third + offset).
+@dataclass
+class Shear:
+    """Adds each amount to the parameters at its positions. The amounts are of the vector as it was before."""
 
-    If `third` is PER_SD: moved *= weight / hypot(driver, offset).
-    """
-
-    moved: int
-    driver: int
-    third: int
-    weight: float
-    offset: float
+    amounts: list[tuple[np.ndarray, Node]] = field(default_factory=list)
+    log_jacobian: Node = ZERO
+    per_sd: list[int] = field(default_factory=list)
 
 
-def couplings_of(table: ParameterTable, layout: PriorLayout) -> list[Coupling]:
-    is_open = np.isnan(layout.fixed) & np.isinf(layout.lower) & np.isinf(layout.upper)
-    return [
-        coupling
-        for variable, name, linear in table.design.linear_predictors()
+class _Latent(NamedTuple):
+    """What a coefficient multiplies: mean + sd * loading * normal, as the sd goes to zero."""
+
+    position: int
+    value: Node
+    mean: Node
+    normal: Node
+    sd: int
+    loading: np.ndarray  # on the predictor's unit
+
+
+def couplings_of(builder: Builder, layout: PriorLayout, guess: np.ndarray) -> list[Shear]:
+    """A shear for each predictor that has latent terms, to be applied in turn. `guess` is any plausible vector."""
+    shears = [
+        _Predictor(builder, linear, builder.predictor(variable, name, 0), layout, guess).shear()
+        for variable, name, linear in builder.design.linear_predictors()
         if name == variable.parent and not variable.coding.coefficient_levels
-        for term in linear.slopes
-        for coupling in _of_term(table, linear, term)
-        if is_open[coupling.moved] and coupling.moved not in (coupling.driver, coupling.third)
     ]
+    return [shear for shear in shears if shear.amounts]
 
 
-def coupled(couplings: list[Coupling], values: dict[int, Node]) -> tuple[dict[int, Node], Node]:
-    """`values`, which replace entries of the vector, after the couplings in turn; and their log Jacobian."""
-    values, log_jacobian = dict(values), ZERO
-
-    def at(position: int) -> Node:
-        return values.setdefault(int(position), parameter(position))
-
-    for moved, driver, third, weight, offset in couplings:
-        if third == PER_SD:
-            factor = weight / sqrt(square(at(driver)) + offset**2)
-            values[moved], log_jacobian = at(moved) * factor, log_jacobian + log(factor)
-        else:
-            values[moved] = at(moved) - at(driver) * (weight * at(third) + offset)
-    return {position: value for position, value in values.items() if value.op != "parameter"}, log_jacobian
+def _positions(roots: list[Node]) -> set[int]:
+    columns = (position for node in leaves(roots, "dot") for position in node.payload[1].tolist())
+    return {*columns, *(node.payload for node in leaves(roots, "parameter"))}
 
 
-def _of_term(table: ParameterTable, linear: Linear, term: Term) -> Iterator[Coupling]:
-    special = term.special
-    if special is None or special.kind not in ("latent", "me", "mi") or special.scale != "link" or term.width != 1:
-        return
-    latent, effect = table.design.variables[special.variable], table.by_slot[linear.prefix + term.name]
-    submodel, sd, typical_sd = latent.predictors[latent.parent], _sd_of(table, latent, special), term.plug_in.std()
-    if sd is None or not isinstance(submodel, Linear) or typical_sd == 0:
-        return
-    tightness = np.max(effect.slot.typical.args["sigma"] / effect.prior.args.get("sigma", np.inf), initial=1)
-    position, floor = effect.positions.item(), _PRIOR_TAKES_OVER * typical_sd * tightness
-    yield Coupling(position, sd.positions.item(), PER_SD, np.hypot(typical_sd, floor), floor)
-    centre = dict(table.centring(linear)).get(effect, np.zeros(1)).item()
-    for shared in submodel.terms:
-        own = table.by_slot.get(linear.prefix + shared.name)
-        if own and own.positions.size == shared.width and _is_part_of(special, shared, table):
-            offset = -centre if shared.kind == "intercept" else 0.0
-            pairs = zip(own.positions.flat, table.by_slot[submodel.prefix + shared.name].positions.flat, strict=True)
-            yield from (Coupling(moved, position, third, 1.0, offset) for moved, third in pairs)
-    # Beside a latent deviation the coefficient is the between effect: the contextual one plus that slope.
-    for other in (other for other in linear.slopes if _is_deviation_from(special, other.special)):
-        slope = table.by_slot[linear.prefix + other.name].positions.item()
-        yield Coupling(position, slope, slope, 0.0, -1.0)
+class _Predictor:
+    def __init__(self, builder: Builder, linear: Linear, node: Node, layout: PriorLayout, guess: np.ndarray) -> None:
+        parameters = builder.table.parameters
+        self.node, self.rows = node, builder.units.rows
+        self.owners = {int(p): own for own in parameters if own.slot.linear is linear for p in own.positions.flat}
+        self.owners = {position: own for position, own in self.owners.items() if own.slot.effect is None}
+        self.scales = {int(position) for own in parameters if own.is_scale for position in own.positions.flat}
+        self.is_open = np.isnan(layout.fixed) & np.isinf(layout.lower) & np.isinf(layout.upper)
+        self.vector = np.where(np.isin(np.arange(len(guess)), list(self.scales)), _TINY * guess, guess)
 
+    def shear(self) -> Shear:
+        shear = Shear()
+        try:
+            form = linear_form(self.node, self._is_coefficient, descend=lambda node: not self._is_coefficient(node))
+        except NotLinear:
+            return shear
+        multipliers = {node.payload: value for node, value in form.items() if node.op == "parameter"}
+        latents = [found for position, value in multipliers.items() if (found := self._latent(position, value))]
+        # A deviation from a latent mean lives on a finer unit than the normal does.
+        for latent in (own for own in latents if own.value.unit is own.normal.unit and self.is_open[own.position]):
+            moved, taken_up, left_over = self._reduced_form(latent, form, set(multipliers))
+            factor, own = self._per_sd(latent, left_over), parameter(latent.position)
+            others = ZERO
+            for other, ratio in _in_proportion(latent, latents):
+                others += ratio * parameter(other.position)
+            shear.amounts += [(np.array([latent.position]), own * (factor - 1) - others)]
+            shear.amounts += [(moved, -own * factor * taken_up)] if len(moved) else []
+            shear.log_jacobian += log(factor)
+            shear.per_sd.append(latent.position)
+        return shear
 
-def _sd_of(table: ParameterTable, latent: Variable, special: Special) -> Parameter | None:
-    """The sd of the latent value given its predictors, unless exact measurements settle it or it has two."""
-    if special.kind != "latent":
-        if any(linear.effects for _, linear in latent.linear_predictors()):
+    def _is_coefficient(self, node: Node) -> bool:
+        node = node.args[0] if node.op == "sum" and node.unit is None else node
+        return node.op in ("parameter", "dot") and _positions([node]) <= self.owners.keys()
+
+    def _values(self, node: Node, vectors: np.ndarray, unit: Unit) -> np.ndarray:
+        return Evaluator(vectors, at_zero(None)).on([node], unit)[0]
+
+    def _latent(self, position: int, value: Node) -> _Latent | None:
+        """Unless exact measurements settle the value, or it has two sds."""
+        try:
+            form = linear_form(value, lambda node: node.op in ("effect", "given", "choice"))
+        except NotLinear:
             return None
-        is_noisy = latent.measurements(table.design.sample).measurement_se is not None and latent.coding.is_gaussian
-        return table.by_slot.get(f"{latent.prefix}sigma") if is_noisy else None
-    for effect, record in table.effects.items():
-        is_own = record.slot.variable is latent and record.slot.parameter == latent.parent
-        if is_own and effect.term.kind == "intercept" and effect.group == special.group:
-            return record.hyperparameters.get("sigma")
-    return None
+        normals = [node for node in form if node is not ONE]
+        if not normals or any(node.op != "effect" or node.payload.active is not None for node in normals):
+            return None
+        finest = [node for node in normals if all(node.home.is_within(other.unit) for other in normals)]
+        sds = _positions([form[node] for node in finest]) & self.scales
+        if len(sds) != 1 or (len(normals) > 1 and finest[0].unit is self.rows):
+            return None
+        (sd,) = sds
+        small, double = self._values(
+            form[finest[-1]], self.vector[:, None] * _doubling(len(self.vector), sd), self.rows
+        ).T
+        if not (small.any() and np.allclose(double, 2 * small, rtol=1e-3, atol=0)):  # it is in units of its own sd
+            return None
+        return _Latent(position, value, form.get(ONE, ZERO), finest[-1], sd, small / self.vector[sd])
+
+    def _per_sd(self, latent: _Latent, left_over: Node) -> Node:
+        """The coefficient, for each unit of what the sampler moves."""
+        own = self.owners[latent.position]
+        assert own.slot.term is not None
+        typical_sd = float(own.slot.term.plug_in.std())
+        floor = _PRIOR_TAKES_OVER * typical_sd * _tightness(own)
+        variance = float(np.mean(latent.loading**2)) * square(parameter(latent.sd)) + left_over
+        return float(np.hypot(typical_sd, floor)) / sqrt(variance + floor**2) if floor else ONE
+
+    def _reduced_form(self, latent: _Latent, form: dict[Node, Node], barred: set[int]) -> tuple[np.ndarray, Node, Node]:
+        """Regresses the mean on the observed columns: their positions, its slopes, and the variance that is left."""
+        unit, inner = latent.normal.home, np.array(sorted(_positions([latent.mean]) - self.scales), dtype=int)
+        probes = np.tile(self.vector[:, None], 1 + len(inner))
+        probes[inner] = np.eye(len(inner), 1 + len(inner), 1)
+        means = np.nan_to_num(self._values(latent.mean, probes, unit))
+        means[:, 1:] -= means[:, :1]
+        positions, columns = _shared_columns(form, unit, self.rows)
+        means[:, 0] += columns[:, positions == latent.position].sum(axis=1)  # its centring
+        is_moved = self.is_open[positions] & ~np.isin(positions, [*barred, *inner])
+        (columns, lengths), (means, sizes) = _normalised(columns[:, is_moved]), _normalised(means)
+        slopes = np.linalg.lstsq(columns, means, rcond=_TINY)[0]
+        residuals = means - columns @ slopes
+        _, spreads, directions = np.linalg.svd(residuals - residuals.mean(axis=0), full_matrices=False)
+        root = (spreads[:, None] * directions)[spreads > _TINY][:_MOST_DIRECTIONS] * sizes / np.sqrt(unit.size)
+        parts = _affine(root, inner)
+        left_over = Node("sum", (square(parts),), None, parts.unit) if len(root) else ZERO
+        slopes = np.where(np.abs(slopes) > _TINY, slopes, 0) * sizes / lengths[:, None]
+        return positions[is_moved], _affine(slopes, inner), left_over
 
 
-def _is_part_of(special: Special, term: Term, table: ParameterTable) -> bool:
-    """Whether an observed term of the sub-model enters the latent value."""
-    if term.factors or special.kind != "latent" or special.group is None:
-        return not term.factors
-    rows = table.design.variables[special.variable].measurements(table.design.sample).rows
-    return not table.design.sample.grouping(special.group).varies(term.plug_in, rows.selected).any()
+def _normalised(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.linalg.norm(columns, axis=0)
+    lengths[lengths == 0] = 1
+    return columns / lengths, lengths
 
 
-def _is_deviation_from(mean: Special, other: Special | None) -> bool:
-    return other is not None and other.latent and (other.variable, other.group) == (mean.variable, mean.group)
+def _affine(matrix: np.ndarray, positions: np.ndarray) -> Node:
+    """The first column, plus the others times the parameters at the positions."""
+    unit = Unit("coupled", len(matrix))
+    return data(matrix[:, 0], unit) + dot(matrix[:, 1:], positions, unit)
+
+
+def _doubling(size: int, position: int) -> np.ndarray:
+    return 1 + np.outer(np.arange(size) == position, [0, 1])
+
+
+def _tightness(own: Parameter) -> float:
+    """How many times narrower than the default a coefficient's prior is."""
+    if has_hyperprior(own.prior) or own.typical is None:
+        return 1
+    return float(np.max(own.typical.args["sigma"] / own.prior.args.get("sigma", np.inf), initial=1))
+
+
+def _in_proportion(latent: _Latent, others: list[_Latent]) -> Iterator[tuple[_Latent, float]]:
+    """The deviations from a latent value, each with its multiple of that. The data identify the sum of the effects."""
+    for other in (own for own in others if own.normal is latent.normal and own.value.unit is not latent.value.unit):
+        ratio = other.loading @ latent.loading / (latent.loading @ latent.loading)
+        if np.allclose(other.loading, ratio * latent.loading):
+            yield other, float(ratio)
+
+
+def _shared_columns(form: dict[Node, Node], unit: Unit, rows: Unit) -> tuple[np.ndarray, np.ndarray]:
+    """The positions and the columns, on `unit`, of the observed terms that are constant within it."""
+    codes = spread(np.arange(unit.size), unit, rows)
+    examples = np.zeros(unit.size, dtype=np.intp)
+    examples[codes] = np.arange(rows.size)
+    positions, blocks = [np.zeros(0, dtype=int)], [np.zeros((unit.size, 0))]
+    for node in (node for node, multiplier in form.items() if node.op == "dot" and multiplier is ONE):
+        matrix = spread(node.payload[0], node.unit, rows)
+        is_constant = (matrix[examples][codes] == matrix).all(axis=0)
+        positions.append(node.payload[1][is_constant])
+        blocks.append(matrix[examples][:, is_constant])
+    return np.concatenate(positions), np.hstack(blocks)

@@ -70,8 +70,9 @@ def sample(plan: Plan, settings: Settings) -> RawDraws:
     started = time.perf_counter()
     # With more threads, BLAS would round differently, and the draws would depend on the cores.
     with _one_thread.held(lambda: _blas().limit(limits=1)):
-        target = prepared_target(plan.table, plan.density, reparameterises=plan.collapse)
-        tune = settings.tune if settings.tune is not None else SHORT_WARMUP if target.is_standard else WARMUP
+        target = prepared_target(plan)
+        is_close = target.is_standard and not target.layout.holds.any()
+        tune = settings.tune if settings.tune is not None else SHORT_WARMUP if is_close else WARMUP
         size = 3 * 8 * settings.chains * (tune + settings.draws) * target.program.stored
         require_memory(size, f"The draws of {target.size:,} unknowns", "Ask for fewer draws or chains.")
         run = _Run(tune, settings.nuts.get("target_accept", TARGET_ACCEPTS[0]))
@@ -94,7 +95,8 @@ def sample(plan: Plan, settings: Settings) -> RawDraws:
         coords = {"chain": np.arange(settings.chains), "draw": np.arange(len(draws[0][draws_of_chain]))}
         vector, normals = _unpacked(target, [chain[draws_of_chain] for chain in draws])
         groups = {"sample_stats": xr.Dataset(kept, coords, attrs)}
-        return RawDraws(settings.chains, vector, target.density, normals, groups=groups, attrs=attrs)
+        variables = target.layout.unusual.variables(vector, settings.chains)
+        return RawDraws(settings.chains, vector[: plan.table.size], target.density, normals, variables, groups, attrs)
 
     result = part(slice(run.tune, None))
     result.warmup = part(slice(run.tune)) if settings.keeps_warmup else None

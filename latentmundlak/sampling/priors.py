@@ -13,9 +13,11 @@ from latentmundlak.errors import ModelError
 from latentmundlak.graph.expression import Node, Unit, add_all, data
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.graph.pymc_model import along_first_axis
-from latentmundlak.priors.kinds import SUPPORTS, PerLevel, support
+from latentmundlak.priors.kinds import SUPPORTS, PerLevel, parts_of, support
 from latentmundlak.sampling.evaluator.routes import Route, known, take, total
-from latentmundlak.sampling.tracing import traced
+from latentmundlak.sampling.lowering import lowered
+from latentmundlak.sampling.tracing import Untraceable, traced
+from latentmundlak.sampling.unusual_priors import UnusualPriors
 
 _FLAT = ("Flat", "HalfFlat", "Uniform")
 
@@ -43,12 +45,16 @@ class PriorLayout:
     vectors: list[PriorVector]
     lower: np.ndarray
     upper: np.ndarray
-    fixed: np.ndarray  # NaN where the parameter is sampled
+    fixed: np.ndarray  # NaN where the parameter is sampled; zero where `unusual` derives it
     follows: np.ndarray  # it must exceed the entry before it
+    unusual: UnusualPriors
+    holds: np.ndarray  # how firmly a hyperparameter is held while the mode is sought
 
 
 def log_prior(layout: PriorLayout, vector: Node) -> Node:
-    return add_all(prior.log_density(vector) for prior in layout.vectors)
+    return add_all(
+        [*(prior.log_density(vector) for prior in layout.vectors), *lowered([layout.unusual.log_density], vector)]
+    )
 
 
 def _pieces(parameter: Parameter) -> list[tuple[np.ndarray, Prior]]:
@@ -66,16 +72,33 @@ def _is_simple(prior: Prior) -> bool:
     return is_known and are_numbers and not has_options and not is_ordered_within_bounds
 
 
-def are_simple(table: ParameterTable) -> bool:
-    """Whether every prior is a common distribution with numbers as arguments."""
-    return all(_is_simple(prior) for parameter in table.parameters for _, prior in _pieces(parameter))
+def _unusual_priors(table: ParameterTable) -> tuple[list[Parameter], UnusualPriors]:
+    """First, the parameters whose priors are common distributions with numbers as arguments."""
+    simple, unusual = [], UnusualPriors(table.size)
+    for parameter in table.parameters:
+        if all(_is_simple(prior) for _, prior in _pieces(parameter)):
+            simple.append(parameter)
+            continue
+        try:
+            if any("initval" in part.args for part in parts_of(parameter.prior)):
+                raise Untraceable("a starting value")
+            unusual.add(parameter, table)
+        except Untraceable as error:
+            raise Untraceable(f"the prior of {parameter.name!r}, which has {error}") from error
+    return simple, unusual
 
 
 def layout_of(table: ParameterTable) -> PriorLayout:
-    lower, upper = np.full(table.size, -np.inf), np.full(table.size, np.inf)
-    fixed, follows = np.full(table.size, np.nan), np.zeros(table.size, dtype=bool)
+    """Raises `Untraceable` if only PyMC can sample a prior."""
+    simple, unusual = _unusual_priors(table)
+    lower, upper = np.full(unusual.size, -np.inf), np.full(unusual.size, np.inf)
+    fixed, follows = np.full(unusual.size, np.nan), np.zeros(unusual.size, dtype=bool)
+    fixed[list(unusual.derived)] = 0
+    holds = np.zeros(unusual.size)
+    for positions, low, high, hold in unusual.entries:
+        lower[positions], upper[positions], holds[positions] = low, high, hold
     grouped = defaultdict(list)
-    for parameter in table.parameters:
+    for parameter in simple:
         for positions, prior in _pieces(parameter):
             arguments = {
                 key: _spread(value, positions, parameter) for key, value in prior.args.items() if key != "transform"
@@ -97,7 +120,7 @@ def layout_of(table: ParameterTable) -> PriorLayout:
         )
         for (name, *keys), members in sorted(grouped.items())
     ]
-    return PriorLayout(vectors, lower, upper, fixed, follows)
+    return PriorLayout(vectors, lower, upper, fixed, follows, unusual, holds)
 
 
 def _spread(value: np.ndarray, positions: np.ndarray, parameter: Parameter) -> np.ndarray:

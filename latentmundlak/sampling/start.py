@@ -11,15 +11,17 @@ from scipy import optimize
 from scipy.sparse.linalg import LinearOperator, cg
 
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.density import Density, site_parts, standardised, without_choices
+from latentmundlak.graph.density import site_parts, standardised, without_choices
 from latentmundlak.graph.parameters import Parameter, ParameterTable
+from latentmundlak.graph.plan import Plan
 from latentmundlak.graph.sites import with_sites
+from latentmundlak.priors.kinds import has_hyperprior
 from latentmundlak.sampling.coordinates import DIRECTIONS, Coordinates, Stretch, Triangle, unmixed
 from latentmundlak.sampling.couplings import couplings_of
 from latentmundlak.sampling.priors import PriorLayout, layout_of
 from latentmundlak.sampling.target import Target
 
-_MOST_ROTATED = 2500  # past this many parameters, only their scales are adapted
+MOST_ROTATED = 2500  # past this many parameters, only their scales are adapted
 _STEP = 1e-3  # of finite differences
 _LEAST_CURVATURE = 1e-2
 _SITE_ROUNDS = 2
@@ -27,10 +29,11 @@ _FEW_GROUPS = 12  # with fewer, a group sd has a long right tail, which only a l
 _KNEE = 0.25  # as a share of the sd at the mode
 
 
-def prepared_target(table: ParameterTable, base: Density, reparameterises: bool) -> Target:
-    """Unless it `reparameterises`, the normals are sampled as they are."""
+def prepared_target(plan: Plan) -> Target:
+    """On the general path, the normals are sampled as they are."""
+    table, base, reparameterises = plan.table, plan.density, plan.collapse
     layout = layout_of(table)
-    guess, coordinates = _first_guess(table, layout)
+    guess, coordinates = first_guess(plan, layout)
     likeness, guide = without_choices(base), None
     # Sites are fitted at the mode, which in turn depends on the sites.
     for _ in range(_SITE_ROUNDS if reparameterises and site_parts(likeness) else 0):
@@ -43,6 +46,7 @@ def prepared_target(table: ParameterTable, base: Density, reparameterises: bool)
     _settle(target, rounds=6)
     if target.is_standard:
         _bend_scales(target, table)
+    target.use(replace(target.coordinates, holds_hyperparameters=False))
     return target
 
 
@@ -56,7 +60,7 @@ def _guess_of(parameter: Parameter, table: ParameterTable) -> tuple[np.ndarray |
     )
     if parameter.is_scale:
         return scale / (2 if slot.kind == "scalar" else 8), 1.0
-    if is_nonlinear and isinstance(own.get("sigma"), np.ndarray):
+    if is_nonlinear and isinstance(own.get("sigma"), np.ndarray) and not has_hyperprior(parameter.prior):
         return own.get("mu", 0.0) + 0.1 * own["sigma"], own["sigma"]
     if slot.kind == "intercept" and variable is not None and slot.parameter == variable.parent:
         measured, link = variable.measurements(table.design.sample), variable.coding.family.link[slot.parameter]
@@ -70,8 +74,9 @@ def _guess_of(parameter: Parameter, table: ParameterTable) -> tuple[np.ndarray |
     return typical.get("mu", 0.0) + 0.1 * is_nonlinear * scale, scale / 2.5
 
 
-def _first_guess(table: ParameterTable, layout: PriorLayout) -> tuple[np.ndarray, Coordinates]:
-    value, scale = np.zeros(table.size), np.ones(table.size)
+def first_guess(plan: Plan, layout: PriorLayout) -> tuple[np.ndarray, Coordinates]:
+    table = plan.table
+    value, scale = np.zeros(len(layout.fixed)), np.ones(len(layout.fixed))
     for parameter in table.parameters:
         centre, scale[parameter.positions] = _guess_of(parameter, table)
         value[parameter.positions] = (
@@ -88,12 +93,14 @@ def _first_guess(table: ParameterTable, layout: PriorLayout) -> tuple[np.ndarray
         )
     scale[np.isfinite(lower) | np.isfinite(upper)] = 1
     free = np.isnan(layout.fixed)
-    return np.where(free, value, layout.fixed), Coordinates(
+    is_constant = ~free & ~np.isin(np.arange(len(free)), list(layout.unusual.derived))
+    value = np.where(is_constant, layout.fixed, value)
+    return value, Coordinates(
         line[free],
         scale[free],
         np.full(free.sum(), np.inf),
         unmixed(free.sum()),
-        couplings_of(table, layout),
+        couplings_of(plan.builder, layout, value),
         np.zeros((free.sum() + 1, 0)),
     )
 
@@ -155,7 +162,7 @@ def _whiten(target: Target) -> bool:
     base = target.marginal(np.zeros(target.free))[1]
     steps = (_STEP * np.eye(1, target.free, index)[0] for index in range(target.free))
     rows = ((base - target.marginal(step)[1]) / _STEP for step in steps)
-    if target.free > _MOST_ROTATED:
+    if target.free > MOST_ROTATED:
         curvature = np.array([row[index] for index, row in enumerate(rows)])
         target.use(replace(coordinates, scale=coordinates.scale * _lengths(curvature)))
         return bool(curvature.min() > _LEAST_CURVATURE)
@@ -190,7 +197,7 @@ def _by_stretch(hessian: np.ndarray, mix: Any) -> tuple[np.ndarray, np.ndarray, 
 
 def _bend_scales(target: Target, table: ParameterTable) -> None:
     """Give group sds a linear scale above a knee. On a log scale, one near zero has a wall on its right."""
-    coordinates, is_bent = target.coordinates, np.zeros(table.size, dtype=bool)
+    coordinates, is_bent = target.coordinates, np.zeros(len(target.layout.fixed), dtype=bool)
     for parameter in (parameter for parameter in table.parameters if parameter.is_scale):
         group = parameter.slot.effect.group if parameter.slot.effect else None
         size = table.design.sample.grouping(group).size if group else table.design.sample.size

@@ -38,7 +38,7 @@ class Target:
 
     def _program(self, point: Node, likelihood: Node) -> Program:
         vector, count = self._chart.vector, len(self.layout.fixed)
-        density = self._chart.log_jacobian + log_prior(self.layout, vector)
+        density = self._chart.log_jacobian - 0.5 * self._chart.restraint + log_prior(self.layout, vector)
         draw, normals = [(vector, Route(vector.unit, np.arange(count)))], {}
         for normal, span in self.normals.items():
             active, places = normal.payload.active, np.arange(span.start, span.stop)

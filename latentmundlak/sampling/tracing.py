@@ -4,7 +4,7 @@ A function is traced on one row, so each tensor in it becomes a small array of n
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -54,7 +54,11 @@ _SCALAR: dict[str, Callable[..., Any]] = {
     "ceil": lambda x: -step("floor", -x),
     "clip": lambda x, lower, upper: step("minimum", step("maximum", x, lower), upper),
 }
-_graphs: dict[Hashable, tuple[list[Any], list[Any], Any]] = {}
+# Linear in all their tensors together, or else in any one of them.
+_LINEAR = {"AdvancedIncSubtensor", "Alloc", "CumOp", "ExtractDiag", "IncSubtensor", "Join", "Reshape"}
+_LINEAR |= {"AdvancedSubtensor", "AdvancedSubtensor1", "Subtensor"}
+_LINEAR_IN = {"Dot": (0, 1), "SolveTriangular": (1,), "Solve": (1,)}
+_graphs: dict[Hashable, tuple[list[Any], Any]] = {}
 
 
 def traced(function: Callable[[list[Any]], Any], args: Sequence[Node], key: Hashable | None = None) -> Node:
@@ -63,29 +67,32 @@ def traced(function: Callable[[list[Any]], Any], args: Sequence[Node], key: Hash
     if graph is None:
         with pytensor.config.change_flags(floatX="float64"):
             inputs = [pt.tensor(dtype="float64", shape=(1,)) for _ in args]
-            output = rewrite_pregrad(pt.as_tensor(function(inputs)))
-        graph = inputs, list(toposort([output])), output
+            graph = inputs, rewrite_pregrad(pt.as_tensor(function(inputs)))
         if key is not None:
             _graphs[key, len(args)] = graph
-    inputs, operations, output = graph
-    values = {variable: np.array([arg], dtype=object) for variable, arg in zip(inputs, args, strict=True)}
-    with np.errstate(all="ignore"):
-        (result,) = _followed(operations, values, [output])
+    inputs, output = graph
+    (result,) = followed([output], {name: np.array([arg]) for name, arg in zip(inputs, args, strict=True)})
     if result.size != 1:
         raise Untraceable("an array of its own")
     return as_node(result.item())
 
 
-def _followed(operations: list[Any], values: dict[Any, np.ndarray], outputs: list[Any]) -> list[np.ndarray]:
-    def value_of(variable: Any) -> Any:
-        if variable not in values and not isinstance(variable, Constant):
-            raise Untraceable("a shared or random variable")
-        return values[variable] if variable in values else np.asarray(variable.data)
+def followed(outputs: list[Any], inputs: Mapping[Any, np.ndarray]) -> list[np.ndarray]:
+    """Tensors as arrays of nodes or numbers, given such arrays for their inputs."""
+    values = dict(inputs)
 
-    for operation in operations:
-        results = _results(operation, [value_of(variable) for variable in operation.inputs])
-        values.update(zip(operation.outputs, map(np.asarray, results), strict=True))
-    return [value_of(output) for output in outputs]
+    def value_of(variable: Any) -> Any:
+        if isinstance(variable, Constant):
+            return variable.data
+        if variable not in values:
+            raise Untraceable("a shared or random variable")
+        return values[variable]
+
+    with np.errstate(all="ignore"):
+        for operation in toposort(outputs):
+            results = _results(operation, [np.asarray(value_of(variable)) for variable in operation.inputs])
+            values.update(zip(operation.outputs, results, strict=True))
+    return [np.asarray(value_of(output)) for output in outputs]
 
 
 def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
@@ -113,7 +120,7 @@ def _performed(operation: Any, args: list[Any]) -> list[Any]:
 
 
 def _results(operation: Any, args: list[np.ndarray]) -> list[Any]:
-    op, name = operation.op, type(operation.op).__name__
+    op, name = operation.op, type(getattr(operation.op, "core_op", operation.op)).__name__
     is_known = [arg.dtype != object for arg in args]
     match op:
         case CheckParameterValue():
@@ -125,8 +132,7 @@ def _results(operation: Any, args: list[np.ndarray]) -> list[Any]:
             logaddexp = _folded("logaddexp")
             return [_each(logaddexp, *args) if name == "LogAddExp" else _reduced(logaddexp, args[0], op.axis)]
         case OpFromGraph():
-            inner = dict(zip(op.inner_inputs, args, strict=True))
-            return _followed(list(toposort(op.inner_outputs)), inner, op.inner_outputs)
+            return followed(op.inner_outputs, dict(zip(op.inner_inputs, args, strict=True)))
         case _ if all(is_known):
             return _performed(operation, args)
         case Elemwise():
@@ -136,34 +142,55 @@ def _results(operation: Any, args: list[np.ndarray]) -> list[Any]:
         case DimShuffle():
             shape = [1 if axis == "x" else args[0].shape[axis] for axis in op.new_order]
             return [args[0].transpose([*op.shuffle, *op.drop]).reshape(shape)]
+    unknown = [index for index, arg in enumerate(args) if arg.dtype == object]
     match name:
         case "ScalarFromTensor" | "TensorFromScalar" | "SpecifyShape" | "ViewOp":
             return args[:1]
         case "MakeVector":
             return [np.stack(args)]
-        case "Join":
-            return [np.concatenate(args, axis=op.axis)]
-        case "Alloc" if all(is_known[1:]):
-            return [np.broadcast_to(args[0], tuple(map(int, args[1:])))]
         case "Shape" | "Shape_i":
             return _performed(operation, args)
-        case "Subtensor" | "AdvancedSubtensor" | "AdvancedSubtensor1" | "Reshape":
-            return [_indexed(operation, args[0], args[1:])]
+        case "Subtensor" | "AdvancedSubtensor" | "AdvancedSubtensor1" if unknown[-1] > 0:
+            return [_by_level(operation, args, unknown[-1])]
+    is_linear = name in _LINEAR and getattr(op, "mode", "add") == "add"
+    is_linear &= all(operation.inputs[index].dtype.startswith("float") for index in unknown) or name in (
+        "Join",
+        "Alloc",
+    )
+    if is_linear or (len(unknown) == 1 and unknown[0] in _LINEAR_IN.get(name, ())):
+        return [_linear(operation, args, unknown)]
     raise Untraceable(f"PyTensor's {name}")
 
 
-def _indexed(operation: Any, array: np.ndarray, indices: list[np.ndarray]) -> np.ndarray:
+def _linear(operation: Any, args: list[np.ndarray], unknown: list[int]) -> np.ndarray:
+    """Finds each entry's coefficients by carrying out the operation on unit vectors."""
+    probes = [np.zeros(arg.shape) if index in unknown else arg for index, arg in enumerate(args)]
+
+    def probed() -> np.ndarray:
+        typed = zip(probes, operation.inputs, strict=True)
+        return np.array(_performed(operation, [probe.astype(variable.dtype) for probe, variable in typed])[0], float)
+
+    base = probed()
+    result = _each(as_node, base)
+    for index in unknown:
+        for place, node in np.ndenumerate(args[index]):
+            probes[index][place] = 1
+            changed, probes[index][place] = probed(), 0
+            for at in map(tuple, np.argwhere(changed != base)):
+                result[at] = step("add", result[at], step("mul", changed[at] - base[at], node))
+    return result
+
+
+def _by_level(operation: Any, args: list[np.ndarray], varying: int) -> np.ndarray:
     """One index may vary by row, along the last axis, as a categorical outcome does."""
-    numbering = np.arange(array.size).reshape(array.shape)
-    varying = [index for index in indices if index.dtype == object]
+    if args[varying].size > 1 or any(arg.dtype == object for arg in args[1:varying]):
+        raise Untraceable("an index that varies")
 
     def at(level: int) -> np.ndarray:
-        fixed = [np.full(index.shape, level) if index.dtype == object else index for index in indices]
-        return np.asarray(array.ravel()[_performed(operation, [numbering, *(index[()] for index in fixed)])[0]])
+        fixed = [*args[:varying], np.full(args[varying].shape, level), *args[varying + 1 :]]
+        return np.asarray(_results(operation, fixed)[0])
 
-    if sum(index.size for index in varying) > 1:
-        raise Untraceable("an index that varies")
     result = at(0)
-    for level in range(1, array.shape[-1] if varying else 0):
-        result = _each(_SCALAR["switch"], _each(_SCALAR["eq"], varying[0], np.array(level)), at(level), result)
+    for level in range(1, args[0].shape[-1]):
+        result = _each(_SCALAR["switch"], _each(_SCALAR["eq"], args[varying], np.array(level)), at(level), result)
     return result

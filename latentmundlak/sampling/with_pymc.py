@@ -105,8 +105,8 @@ def _nuts(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTree:
     method = "pymc" if "step" in options or model.discrete_value_vars else settings.method
     return pm.sample(
         draws=settings.draws, tune=1000 if settings.tune is None else settings.tune, chains=settings.chains,
-        cores=settings.parallel_chains, random_seed=settings.seed % 2**31, progressbar=settings.progressbar, model=model,
-        discard_tuned_samples=not settings.keeps_warmup, var_names=names, nuts_sampler=method,
+        cores=settings.parallel_chains, random_seed=settings.seed % 2**31, progressbar=settings.progressbar,
+        model=model, discard_tuned_samples=not settings.keeps_warmup, var_names=names, nuts_sampler=method,
         **({"nuts": nuts} if nuts else {}), **options,
     )  # fmt: skip
 

@@ -1,0 +1,104 @@
+"""What a fit does with each unknown, and why."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from latentmundlak.errors import listing
+from latentmundlak.graph.centring import partly_centred
+from latentmundlak.graph.density import MOST_ELIMINATED, Density, Site, site_parts, standardised, without_choices
+from latentmundlak.graph.expression import Node, leaves, walk
+from latentmundlak.graph.plan import Plan
+from latentmundlak.sampling.coordinates import DIRECTIONS, MOST_DENSE
+from latentmundlak.sampling.priors import layout_of
+from latentmundlak.sampling.start import MOST_ROTATED, first_guess
+
+
+class Line(NamedTuple):
+    name: str
+    level: str
+    size: int
+    treatment: str
+    reason: str
+
+
+def lines_of(plan: Plan, why_general: str | None, why_pymc: str | None) -> Iterator[Line]:
+    is_tuned = plan.collapse and not why_pymc
+    density = _with_any_sites(plan.density) if is_tuned else plan.density
+    total, centred = partly_centred(density) if is_tuned else (density.total(), {})
+    yield from _parameters(plan, why_pymc)
+    nodes, rows = [observation.density for observation in plan.observations], plan.builder.units.rows
+    originals, sampled = leaves(nodes, "effect"), {node.payload.name: node for node in density.sampled()}
+    for normal in originals:
+        name, size = normal.payload.name, normal.home.size
+        if (own := sampled.get(name)) is None:
+            treatment, reason = "integrated out", _why_integrated(normal, originals, plan.density)
+        else:
+            manner = ", standardised" if own in density.standardised else ", partly centred" if own in centred else ""
+            treatment = f"sampled{manner}"
+            reason = f"the general path is taken, because of {why_general}" if why_general else _why_sampled(own, plan)
+        count = size if normal.payload.active is None else int(normal.payload.active.sum())
+        yield Line(plan.table.naming.of(name), normal.home.name, count, treatment, reason)
+    for node in leaves(nodes, "choice"):
+        count = int(node.payload.is_missing.sum())
+        yield Line(plan.table.naming.of(node.payload.name), node.home.name, count, "summed out", "it is discrete")
+    for name, node in {node.payload.name: node for node in leaves(nodes, "given")}.items():
+        yield Line(name, node.home.name, node.home.size, "sampled", "it is not written in standard normals")
+    if (plan.collapse or not why_pymc) and not any(node.unit is rows or node.payload is rows for node in walk([total])):
+        yield Line("data", rows.name, rows.size, "pooled", "a few sums of the rows say all that they do")
+    else:
+        yield Line("data", rows.name, rows.size, "read at each step", "no shorter summary of the rows was found")
+
+
+def _with_any_sites(density: Density) -> Density:
+    """Which normals are standardised does not depend on the sites' values."""
+    parts = site_parts(without_choices(density))
+    return standardised(density, {part.owner: Site(*np.ones((2, part.unit.size))) for part in parts})
+
+
+def _parameters(plan: Plan, why_pymc: str | None) -> Iterator[Line]:
+    table = plan.table
+    if why_pymc:
+        count = sum(parameter.positions.size for parameter in table.parameters if parameter.prior.name != "Constant")
+        yield Line("parameters", "", count, "sampled through PyMC", f"only PyMC can honour {why_pymc}")
+        return
+    layout = layout_of(table)
+    count, manner = int(np.isnan(layout.fixed).sum()), "by the curvature at the mode"
+    if count > MOST_ROTATED:
+        manner = f"one by one, as there are more than {MOST_ROTATED:,}"
+    elif count > MOST_DENSE:
+        manner = f"one by one and in {DIRECTIONS} directions, as there are more than {MOST_DENSE}"
+    yield Line("parameters", "", count, "sampled", f"they are rescaled {manner}")
+    scaled = [position for shear in first_guess(plan, layout)[1].couplings for position in shear.per_sd]
+    for parameter in (parameter for parameter in table.parameters if np.isin(parameter.positions, scaled).any()):
+        yield Line(parameter.name, "", 1, "sampled per sd", "the data fix its product with the latent value's sd")
+
+
+def _why_integrated(normal: Node, originals: list[Node], density: Density) -> str:
+    rotations = (change for change in density.changes if set(leaves(change.values(), "effect")) - set(originals))
+    if any(normal in change for change in rotations):
+        return "one predictor alone sees it, added to a value that is sampled"
+    return "it is normal, and enters Gaussian terms linearly"
+
+
+def _why_sampled(normal: Node, plan: Plan) -> str:
+    density, reasons = plan.density, []
+    gaussian = [node for part in density.squares for node in (part.residual, part.weight)]
+    if normal in leaves([*gaussian, *(part.node for part in density.normalisers)], "effect"):
+        gone = {node for change in density.changes for node in change if node.op == "effect"}
+        homes = sorted({node.home for node in gone}, key=lambda unit: unit.name)
+        if crossed := [u.name for u in homes if not (u.is_within(normal.home) or normal.home.is_within(u))]:
+            reasons.append(f"its groups are crossed with those of {listing(crossed)}")
+        elif sum(node.unit is normal.unit for node in gone) >= MOST_ELIMINATED:
+            reasons.append(f"at most {MOST_ELIMINATED} values of a level are integrated out")
+        else:
+            reasons.append("it multiplies another unknown, or enters an sd or a non-linear term")
+    for part in (part for part in density.parts if part.owner and normal in leaves([part.node], "effect")):
+        family = plan.table.design.variables[part.owner].coding
+        if leaves([part.node], "choice"):
+            reasons.append(f"the likelihood of {part.owner} is summed over discrete gaps")
+        else:
+            kind = "censored or truncated" if family.builtin == "gaussian" else family.family.name
+            reasons.append(f"the likelihood of {part.owner} is {kind}")
+    return "; ".join(reasons) or "it is mapped into the range of a variable that is not Gaussian"
