@@ -16,6 +16,7 @@ nav:
       - Extensions: extensions.md
       - Fitting: fitting.md
       - Reporting: reporting.md
+      - Two worked papers: papers.md
       - Prediction and scoring: prediction.md
       - Interpreting: interpret.md
       - Comparing estimators: comparisons.md

@@ -412,7 +412,7 @@ class Model(adapter.BambiModel):
         """A paper's table of the effects, the other coefficients and the variation, with its note.
 
         `exposures` names the variables to lead with. `labels` maps columns and parameters to the words to show.
-        By default each row has enough `digits` to show its sd. `means`, `at` and `scale` go to `effects`.
+        By default there are enough `digits` to show each sd. `means`, `at` and `scale` go to `effects`.
         """
         from latentmundlak.results.paper.report import report_of
 

@@ -111,6 +111,14 @@ def test_the_exposures_lead(wages):
     ]
 
 
+def test_means_that_were_not_written_out_are_covariates():
+    model, idata = fitted(
+        "wage ~ exper + married + union + between(union, gr=nr) + between(gr=nr) + (1|nr)", "wage_panel"
+    )
+    assert list(model.report(idata).table.index.unique("section"))[:2] == ["union", "Covariates"]
+    assert len(model.plot_effects(idata).axes) == 1
+
+
 def test_ratios():
     model, idata = fitted("Y ~ X + Z + between(X, gr=id) + (1|id)", "siblings_bernoulli", family="bernoulli")
     table = model.report(idata, scale="ratio").table["mean"]

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import latentmundlak as lm
+from latentmundlak.results.summary import convergence_problems
 
 LAG, LATENT_LAG = "lag(y, gr=g, time=t)", "lag(within(y, gr=g, latent=True), gr=g, time=t)"
 
@@ -85,3 +86,10 @@ def test_prior_sensitivity(prior, is_flagged):
         centred = lm.Model("y ~ x", data.assign(x=data["x"] - data["x"].mean()), priors={"x": prior})
         idata = centred.compute_log_prior(centred.fit(random_seed=1, progressbar=False), inplace=False)
         assert table.loc["x", "statistic"] == pytest.approx(float(az.psense(idata)["x"]), rel=0.15)
+
+
+def test_draws_that_are_not_finite_have_not_converged():
+    model = lm.Model("Y ~ X", lm.load_data("siblings_gaussian"))
+    idata = model.fit(random_seed=1, progressbar=False)
+    idata["posterior"]["X"][0, -1] = np.nan
+    assert convergence_problems(model.read(idata)) == ["Some draws of 'X' are not finite. Fit again."]

@@ -80,11 +80,7 @@ def effect_names(fit: Fit, effects: list[Effect]) -> list[str]:
 
 def _marks(effect: Effect) -> list[str]:
     """What tells effects of one kind apart: the variable, then the group, the response and the mediator."""
-    return [mark for mark in (effect.variable, effect.group, effect.response, mediator_of(effect)) if mark]
-
-
-def mediator_of(effect: Effect) -> str:
-    return effect.note.partition(";")[0].removeprefix("through ") if effect.note.startswith("through ") else ""
+    return [mark for mark in (effect.variable, effect.group, effect.response, effect.mediator) if mark]
 
 
 def _matching(fit: Fit, effects: list[Effect], kind: str, marks: list[str]) -> list[Effect]:

@@ -67,7 +67,8 @@ def convergence_problems(fit: Fit) -> list[str]:
     if divergences := int(statistics["diverging"].to_numpy().sum()) if "diverging" in statistics else 0:
         problems.append(
             f"{divergences} of {fit.size} draws diverged, so the sampler may have missed part of the posterior. "
-            "Give the group sds tighter priors, or drop terms that the data cannot support."
+            "Give the group sds priors that rule out only what you know to be impossible, or drop terms that the "
+            "data cannot support."
         )
     if fit.size < 4 * fit.chains:
         return [*problems, "There are too few draws to judge convergence."]
@@ -80,6 +81,8 @@ def convergence_problems(fit: Fit) -> list[str]:
         if arrays
         else np.empty((0, 1, 1))
     )
+    if not (is_finite := np.isfinite(draws).all(axis=(1, 2))).all():
+        return [*problems, f"Some draws of {listing(dict.fromkeys(names[~is_finite]))} are not finite. Fit again."]
     varies = np.ptp(draws, axis=(1, 2)) > 0
     if not varies.any():
         return problems

@@ -61,14 +61,14 @@ def _panel(axes: Any, effects: list[Effect], prob: float) -> None:
     tidy(axes, ("top", "right", "left"))
     axes.tick_params(axis="y", length=0, labelsize=10)
     axes.axvline(float(effects[0].is_ratio), color=MUTED, linestyle="--", linewidth=0.9, zorder=1)
-    texts = []
+    texts, decimals = [], decimals_for([effect.draws.std() for effect in effects])
     for place, effect in enumerate(effects):
-        mean, sd, lower, upper = estimate(effect.draws, prob, is_ratio=effect.is_ratio).values()
+        mean, _, lower, upper = estimate(effect.draws, prob, is_ratio=effect.is_ratio).values()
         color, marker = _STYLES[effect.effect.removeprefix("indirect_")]
         face = "white" if effect.effect.startswith("indirect_") else color
         axes.plot([lower, upper], [place, place], color=color, linewidth=1.8, solid_capstyle="butt")
         axes.plot(mean, place, marker, color=color, markerfacecolor=face, markersize=5.5)
-        texts.append("{} [{}, {}]".format(*(number(value, decimals_for(sd)) for value in (mean, lower, upper))))
+        texts.append("{} [{}, {}]".format(*(number(value, decimals[place]) for value in (mean, lower, upper))))
     axes.set_ylim(len(effects) - 0.5, -0.5)
     numbers = axes.secondary_yaxis("right")
     numbers.set_yticks(range(len(effects)), texts)

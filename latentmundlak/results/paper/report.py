@@ -12,7 +12,6 @@ from latentmundlak.errors import ModelError
 from latentmundlak.priors.slots import Slot
 from latentmundlak.results.effects import PER_UNIT, Effect, mundlak_test
 from latentmundlak.results.groupings import groupings_of
-from latentmundlak.results.hypotheses import mediator_of
 from latentmundlak.results.paper.formats import Report
 from latentmundlak.results.paper.wording import Subject, decimals_for, number
 from latentmundlak.results.scalars import UNBOUNDED, Bounds, Scalar, estimate, scalars_of
@@ -41,18 +40,14 @@ def report_of(subject: Subject, digits: int | None) -> Report:
     rows.sort(key=lambda row: (row.section == _VARIATION, sections.index(row.section)))
     index = pd.MultiIndex.from_tuples([(row.section, row.term) for row in rows], names=["section", "term"])
     table = Table([estimate(row.draws, subject.prob, row.bounds, row.is_ratio) for row in rows], index)
-    cells = [_cells(numbers, digits) for numbers in table.to_numpy()]
+    sds = [sd if np.ptp(row.draws) else 0 for row, sd in zip(rows, table["sd"], strict=True)]
+    cells = list(map(_cells, table.to_numpy(), decimals_for(sds) if digits is None else [digits] * len(rows)))
     return Report(table, " ".join(_note(subject)), ["", "Estimate", "SD", subject.interval], cells)
 
 
-def _cells(numbers: np.ndarray, digits: int | None) -> list[str]:
-    mean, sd, lower, upper = numbers
-    if lower == upper:
-        return [number(mean, 2 if digits is None else digits), "", ""]
-    mean_text, sd_text, *ends = (
-        number(x, decimals_for(sd) if digits is None else digits) for x in (mean, sd, lower, upper)
-    )
-    return [mean_text, sd_text, f"[{', '.join(ends)}]"]
+def _cells(numbers: np.ndarray, decimals: int) -> list[str]:
+    mean, sd, lower, upper = (number(value, decimals) for value in numbers)
+    return [mean, sd, f"[{lower}, {upper}]"] if numbers[2] < numbers[3] else [mean, "", ""]
 
 
 def _is_covariate(subject: Subject, effect: Effect) -> bool:
@@ -176,7 +171,8 @@ def _shares(subject: Subject) -> Iterator[Row]:
 def _note(subject: Subject) -> Iterator[str]:
     fit, outcome, sample = subject.fit, subject.fit.design.outcome, subject.fit.design.sample
     link = outcome.coding.family.link[outcome.parent].name
-    yield f"Outcome: {subject.label(outcome.name)} ({outcome.coding.family.name} family, {link} link)."
+    family = outcome.coding.family.name.replace("_", " ")
+    yield f"Outcome: {subject.label(outcome.name)} ({family.capitalize() if len(family) > 1 else family} family, {link} link)."
     groups = " and ".join(
         f"{sample.grouping(key).size:,} groups ({subject.label(':'.join(key))})" for key in groupings_of(fit.design)
     )
@@ -217,9 +213,7 @@ def _remarks(subject: Subject) -> Iterator[str]:
     """The notes of the effects' table."""
     remarks: dict[str, list[str]] = {}
     for effect in subject.all_effects:
-        note = effect.note.removeprefix(f"through {mediator_of(effect)}").removeprefix("; ")
+        note = effect.note.removeprefix(f"through {effect.mediator}").removeprefix("; ")
         if note and not (effect.effect == "reliability" and _is_covariate(subject, effect)):
-            remarks.setdefault(note, []).append(
-                "Reliability" if effect.effect == "reliability" else subject.heading(effect)
-            )
+            remarks.setdefault(note, []).append(f"{subject.heading(effect)} ({effect.effect.replace('_', ' ')})")
     return (f"{', '.join(dict.fromkeys(headings))}: {note}." for note, headings in remarks.items())

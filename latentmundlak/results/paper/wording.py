@@ -1,7 +1,7 @@
 """What the table and the figure share: the effects that they show, and the words and digits for them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,6 @@ from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import Lazy, Special
 from latentmundlak.results.effects import Effect, adjusted, effect_draws
 from latentmundlak.results.fit import Fit
-from latentmundlak.results.hypotheses import mediator_of
 from latentmundlak.results.robust import Robust, robust_by
 from latentmundlak.results.scalars import scalars_of
 
@@ -47,14 +46,21 @@ class Subject:
         known += [name for effect in self.all_effects for name in (effect.response, effect.group)]
         _check_known("labels", self.labels, [*known, *self.fit.table.slots, *self.fit.design.variables])
         self.exposures = as_names("exposures", self.exposures) or self._leading(variables)
-        _check_known("exposures", self.exposures, [*variables, *(name.partition("[")[0] for name in variables)])
+        _check_known(
+            "exposures",
+            self.exposures,
+            [*variables, *(self.options.get("means") or ()), *(name.partition("[")[0] for name in variables)],
+        )
 
     def _leading(self, variables: list[str]) -> tuple[str, ...]:
-        """Among many variables with means, those that were given a latent mean or a within() term."""
-        specials = (special for v in self.fit.design.variables.values() for special in v.spec.response.specials())
-        chosen = {special.variable for special in specials if special.kind in ("latent", "within")}
-        stems = dict.fromkeys(name.partition("[")[0] for name in variables)
-        return tuple(stem for stem in stems if stem in chosen and len(variables) > _FEW_VARIABLES)
+        """Those whose means were written out and not left to between(gr=) or, among many, latent or centred on."""
+        specials = [special for v in self.fit.design.variables.values() for special in v.spec.response.specials()]
+        stems = list(dict.fromkeys(name.partition("[")[0] for name in variables))
+        for kinds in [("latent", "within")] * (len(variables) > _FEW_VARIABLES) + [("latent", "within", "between")]:
+            named = {special.variable for special in specials if special.kind in kinds}
+            if 0 < len(chosen := tuple(stem for stem in stems if stem in named)) < len(stems):
+                return (*chosen, *(self.options.get("means") or ()))
+        return ()
 
     def rank(self, effect: Effect) -> int:
         """The place of its variable among the exposures that were named. The others follow."""
@@ -108,7 +114,7 @@ class Subject:
         has_levels = len({other.group for other in peers}) > 1 and "within" not in effect.effect
         title = effect.effect.replace("_", " ").capitalize() + f" {effect.scale}" * (effect.effect == "reliability")
         title += f" ({self.label(effect.group)})" if has_levels else ""
-        return f"{title}, through {self.label(mediator)}" if (mediator := mediator_of(effect)) else title
+        return f"{title}, through {self.label(effect.mediator)}" if effect.mediator else title
 
     @property
     def interval(self) -> str:
@@ -135,9 +141,10 @@ def _check_known(argument: str, names: Mapping[Any, Any] | tuple[Any, ...], know
         )
 
 
-def decimals_for(sd: float, least: int = 2) -> int:
-    """Enough to show the sd's first digit."""
-    return int(np.clip(-math.floor(math.log10(1.05 * sd)), least, 12)) if sd > 0 else least
+def decimals_for(sds: Sequence[float]) -> list[int]:
+    """Two for all or, where most sds are small, three; and more for a number whose sd would not show."""
+    common = 3 if np.median([sd for sd in sds if sd > 0] or [1]) < 0.095 else 2
+    return [int(np.clip(-math.floor(math.log10(1.05 * sd)), common, 12)) if sd > 0 else common for sd in sds]
 
 
 def number(value: float, decimals: int) -> str:
