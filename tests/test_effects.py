@@ -67,13 +67,13 @@ def test_reliability_is_the_mean_over_groups():
 
 def test_means_says_whose_mean_a_term_is():
     term = "me(m, ms, gr=g)"
-    table = effects_at(f"y ~ x + {term}", {"x": 1, term: 3}, means={"x": "me(m,ms,gr = g)"})
+    table = invented_effects(f"y ~ x + {term}", {"x": 1, term: 3, "m_sigma": 1}, means={"x": "me(m,ms,gr = g)"})
     errors = grouped_data().groupby("g")["ms"].first()
     assert table["mean"].to_list() == pytest.approx([1, 3, 4, np.mean(1 / (1 + errors**2))])
     with pytest.raises(lm.ModelError, match="means="):
-        effects_at(f"y ~ x + {term}", {"x": 1, term: 3})
+        invented_effects(f"y ~ x + {term}", {"x": 1, term: 3})
     with pytest.raises(lm.ModelError, match="no formula has that term"):
-        effects_at(f"y ~ x + {term}", {"x": 1, term: 3}, means={"x": "me(q, ms, gr=g)"})
+        invented_effects(f"y ~ x + {term}", {"x": 1, term: 3}, means={"x": "me(q, ms, gr=g)"})
 
 
 def test_the_mundlak_test_is_the_wald_test_of_the_observed_means():
@@ -285,6 +285,17 @@ def test_the_mundlak_test_counts_only_what_the_data_tells_apart():
     values = {"between(x, gr=g)": told - 2 * ridge, "between(v, gr=g)": ridge}
     test = model.effects(invented_posterior(model, draws=2000, values=values)).attrs["mundlak_test"]
     assert [test["df"], test["statistic"]] == pytest.approx([1, told.mean() ** 2 / told.var(ddof=1)])
+
+
+def test_a_level_whose_mean_was_left_out_has_no_contextual_effect():
+    data = grouped_data(np.resize([4, 5, 6], 30))
+    table = invented_effects("y ~ C(t) + between(gr=g)", {}, data)
+    kept = lm.Model("y ~ C(t) + between(gr=g)", data).design.outcome.predictors["mu"].slopes[-1].levels
+    assert len(kept) == 2 and list(table.loc["contextual", "variable"]) == [f"C(t)[{level}]" for level in kept]
+
+
+def test_the_mundlak_test_counts_the_mean_of_an_interaction():
+    assert invented_effects("y ~ x * w + between(gr=g)", {}).attrs["mundlak_test"]["df"] == 3
 
 
 def test_a_linear_model_never_visits_rows_by_draws(monkeypatch):

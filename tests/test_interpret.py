@@ -137,6 +137,20 @@ def test_the_typical_group_has_average_means_and_lags():
     np.testing.assert_allclose(table.estimate, expected)
 
 
+def test_the_typical_group_has_the_average_mean_of_an_interaction():
+    values = {"Intercept": 0, "X": 0, "Z": 0, "X:Z": 0, "between(X, gr=id)": 0, "between(Z, gr=id)": 0}
+    model, idata = invented("Y ~ X * Z + between(gr=id)", values=values | {"between(X:Z, gr=id)": 2})
+    np.testing.assert_allclose(
+        interpret.predictions(model, idata, "X").summary.estimate, 2 * families().eval("X * Z").mean()
+    )
+
+
+def test_a_predictor_with_gaps_by_group_is_varied_in_the_typical_group():
+    data = families().assign(gappy=lambda d: d.Xbar.mask(d.id < 5))
+    model, idata = invented("Y ~ X + mi(gappy) + (1|id)", data)
+    np.testing.assert_allclose(slope(model, idata, "gappy", conditional="X"), mean(idata, "mi(gappy)"), rtol=1e-6)
+
+
 @pytest.mark.parametrize("mean_term", ["latent", "between"])
 def test_naming_one_level_leaves_the_finer_typical_and_brings_the_coarser(mean_term):
     data, term = families().assign(school=lambda d: d.index // 20), f"{mean_term}(X, gr=id)"

@@ -218,6 +218,15 @@ def test_the_means_of_a_curve_move_with_the_mean(means):
     oracle.check({"within": within, "contextual": between - within, "between": between, "contextual x2": alone})
 
 
+@pytest.mark.parametrize(("terms", "names"), [("x * w", "xw"), ("x * z", "x"), ("z + x:z", "x")])
+def test_the_mean_of_an_interaction_moves_with_the_mean(terms, names):
+    oracle, rows = Oracle(f"k ~ {terms} + between(gr=g)", family="poisson", scale="response"), {}
+    for name in names:
+        within, between = (oracle.slope({name: 1}, is_new=is_new) for is_new in (False, True))
+        rows |= {f"within {name}": within, f"contextual {name}": between - within, f"between {name}": between}
+    oracle.check(rows)
+
+
 def test_an_exposure_may_be_an_expression():
     oracle = Oracle("y ~ np.log(p) * w + p + between(np.log(p), gr=g)")
     within, between = (oracle.slope({"p": DATA["p"]}, is_new=is_new) for is_new in (False, True))

@@ -66,6 +66,26 @@ def test_measurement_error_is_noise():
     assert found["mean"] == pytest.approx(truth(data, means), abs=0.04)
 
 
+@pytest.mark.parametrize("is_trend", [False, True])
+def test_a_covariates_chance_mean_is_noise_and_a_trend_is_not(is_trend):
+    rng = np.random.default_rng(0)
+    data, means = schools(rng), rng.normal(0, 0.5, SCHOOLS)
+    data["w"] = data["w"] / 3 if is_trend else rng.normal(size=len(data))
+    data["x"] = rng.normal(means[data["school"]] + 2 * data["w"])
+    formula = lm.bf(f"y ~ x + {SCHOOL}") + lm.bf("x ~ w + (1|school)")
+    found = reliability(formula, data, {"x_1|school_sigma": 0.5, "x_sigma": 1, "x_w": 2})
+    assert found["mean"] == pytest.approx(truth(data, means), abs=0.03)
+
+
+@pytest.mark.parametrize("members", [10, 15])
+def test_a_finite_group_is_told_by_its_seen_members(members):
+    rng = np.random.default_rng(0)
+    everyone = rng.normal(rng.normal(0, 0.5, (SCHOOLS, 1)), 2, (SCHOOLS, members))
+    data = schools(rng).assign(x=everyone[:, :10].ravel())
+    found = reliability(f"y ~ x + latent(x, gr=school, size={members})", data, {"x_1|school_sigma": 0.5, "x_sigma": 2})
+    assert found["mean"] == pytest.approx(truth(data, everyone.mean(axis=1)), abs=0.02)
+
+
 def test_autocorrelated_rows_average_out_slowly():
     rng, lag = np.random.default_rng(0), "lag(within(x, gr=school, latent=True), gr=school, time=w)"
     data, means, series = schools(rng), rng.normal(size=SCHOOLS), [rng.normal(0, 1 / 0.8, SCHOOLS)]

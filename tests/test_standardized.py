@@ -82,6 +82,14 @@ def test_a_random_slope_adds_to_each_level_by_what_it_multiplies():
     assert [found[None][1], found["g"][1]] == pytest.approx([4 + 0.25 * 4, 1 - 2 * 0.4 * 0.5 * 3 + 0.25 * 9])
 
 
+def test_an_outcome_per_group_has_all_its_variance_there():
+    rng = np.random.default_rng(0)
+    means, data = rng.normal(size=6000), uneven(rng)
+    data = data.assign(x=rng.normal(means[data["g"]]), y=rng.normal(size=6000)[data["g"]])
+    found = variances("y ~ latent(x, gr=g)", data, {"latent(x, gr=g)": 2, "x_latent|g": means, "sigma": 3})
+    assert found == {None: pytest.approx((0, 0), abs=1e-9), "g": pytest.approx((4 * means.var(ddof=1), 9))}
+
+
 def test_a_binary_outcome_has_the_variance_of_its_link():
     data = uneven(np.random.default_rng(0), 30).assign(b=lambda d: 1 * (d["y"] > 0))
     assert variances("b ~ (1|g)", data, {}, family="bernoulli")[None] == pytest.approx((0, np.pi**2 / 3))

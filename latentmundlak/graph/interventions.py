@@ -27,6 +27,7 @@ class Intervention:
     columns: Mapping[str, Any] = field(default_factory=dict)  # a value for each row
     terms: Mapping[str, np.ndarray] = field(default_factory=dict)  # between() and lag() terms, by their exact text
     shifts: Mapping[str, np.ndarray] = field(default_factory=dict)  # added to such terms, or to within()
+    term_means: Mapping[tuple[Hashable, GroupKey], np.ndarray] = field(default_factory=dict)  # added, by group
     true_values: Mapping[str, Node] = field(default_factory=dict)  # by variable
     latent_means: Mapping[tuple[str, GroupKey, str], Node] = field(default_factory=dict)  # by variable, group and scale
     group_effects: Mapping[GroupKey, Node] = field(default_factory=dict)  # for all of a grouping's
@@ -51,7 +52,7 @@ class Intervention:
         return lazy.kind in ("within", "me", "mi") and lazy.variable in self.true_values
 
     def touches_term(self, term: Term) -> bool:
-        return any(map(self.touches, term.expressions))
+        return term.mean_of in self.term_means if term.mean_of else any(map(self.touches, term.expressions))
 
 
 class MovedSample(Sample):
@@ -72,7 +73,7 @@ class MovedSample(Sample):
         return self.base.grouping(key)
 
     def group_means(self, key: GroupKey, identity: Hashable, columns: Callable[[Sample], np.ndarray]) -> np.ndarray:
-        return self.base.group_means(key, identity, columns)
+        return self.base.group_means(key, identity, columns) + self.intervention.term_means.get((identity, key), 0)
 
     def previous(self, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
         return self.base.previous(lag, x)

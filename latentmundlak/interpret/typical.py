@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.formula.calls import GroupKey, Special, exact_text
 from latentmundlak.graph.algebra import group_sum, substitute
@@ -76,6 +77,9 @@ class Typical:
                 result |= self._lag(builder, term)
             elif term.group in self.groups and term.kind in ("between", "within") and not term.is_latent:
                 result |= observed_mean_set(builder, term, self._observed_mean(builder, term))
+        terms = (term for _, _, linear in self.design.linear_predictors() for term in linear.slopes)
+        for term in (term for term in terms if term.mean_of and term.mean_of[1] in self.groups):
+            result |= _at_its_average(builder, term)
         return result
 
     def _finest_named(self, group: GroupKey | None, among: Collection[GroupKey]) -> GroupKey | None:
@@ -102,3 +106,10 @@ def _centre(builder: Builder, variable: Variable, group: GroupKey) -> Node:
     mean, unit = training.latent_mean(variable, group, "link"), training.units.group(group)
     unknowns = (node for node in walk([mean]) if node.op in ("effect", "given", "choice"))
     return group_sum(substitute([mean], dict.fromkeys(unknowns, ZERO))[0], unit, None) / data(unit.size)
+
+
+def _at_its_average(builder: Builder, mean: Term) -> Intervention:
+    assert mean.mean_of is not None
+    source, group = mean.mean_of
+    own = builder.sample.group_means(group, source, lambda sample: source.observed(sample.all_rows))
+    return Intervention(term_means={mean.mean_of: source.means - own})

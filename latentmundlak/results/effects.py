@@ -64,7 +64,7 @@ def _found(fit: Fit, means: Any, at: Any, scale: str, plain: tuple[str, ...] = (
         left_out += [f"{own[0].exposure.name} on {own[0].target.name} has {sentence}" for sentence in lost]
         told = [_effect(scaler, change, level, draws[id(change), level]) for change in own for level in change.slopes]
         effects += [replace(first, note="; ".join(filter(None, [first.note, *lost]))) for first in told[:1]] + told[1:]
-        effects += [e for e in _reliabilities(fit, own) if not any(_is_same_mean(e, other) for other in effects)]
+        effects += [e for e in _reliabilities(averages, own) if not any(_is_same_mean(e, other) for other in effects)]
     return effects, left_out
 
 
@@ -81,11 +81,11 @@ def _effect(scaler: Scaler, change: Change, level: str | None, draws: np.ndarray
     return Effect(*labels, draws, scale, change.note, scaler.scale == "ratio", change.mediator)
 
 
-def _reliabilities(fit: Fit, changes: list[Change]) -> Iterator[Effect]:
+def _reliabilities(averages: Averages, changes: list[Change]) -> Iterator[Effect]:
     direct = [change for change in changes if change.mean is not None and not change.effect.startswith("indirect")]
     for mean in dict.fromkeys(change.mean for change in direct if change.mean):
         labels = dict.fromkeys(change.contrast.label for change in direct if change.mean is mean)
-        for label, found in zip(labels, reliabilities(fit, mean), strict=False):
+        for label, found in zip(labels, reliabilities(averages, mean), strict=False):
             response, group = direct[0].target.name, ":".join(mean.group)
             yield Effect("reliability", response, label, group, found.draws, "of the observed means", found.note)
 
@@ -109,7 +109,11 @@ def adjusted(effects: list[Effect], robust: Robust | None) -> list[Effect]:
 
 def mundlak_test(fit: Fit, effects: list[Effect], robust: Robust | None = None) -> dict[str, float] | None:
     """A Wald test that the outcome's contextual effects, on the link scale, are all zero."""
-    draws = np.array([e.draws for e in of_outcome(fit, effects) if e.effect == "contextual" and np.ptp(e.draws) > 0])
+    outcome = fit.design.outcome
+    rows = [effect.draws for effect in of_outcome(fit, effects) if effect.effect == "contextual"]
+    for term in (term for term in getattr(outcome.predictors[outcome.parent], "slopes", ()) if term.mean_of):
+        rows += list(fit.vector[fit.table.by_slot[term.name].positions.ravel()])  # an interaction's mean has no row
+    draws = np.array([row for row in rows if np.ptp(row) > 0])
     draws = identified(fit, draws) if len(draws) else draws
     if not len(draws):
         return None

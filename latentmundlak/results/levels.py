@@ -35,7 +35,8 @@ class LevelVariance:
 def levels_of(fit: Fit, variable: Variable) -> list[GroupKey]:
     """The groupings of the variable's group effects and group means, finest first, and each partition once."""
     sample = fit.design.sample
-    keys = [effect.group for _, linear in variable.linear_predictors() for effect in linear.effects]
+    keys = [*filter(None, [variable.spec.level])]
+    keys += [effect.group for _, linear in variable.linear_predictors() for effect in linear.effects]
     keys += [s.group for s in moves.outermost_specials(variable.expressions()) if s.group and s.kind != "lag"]
     found: list[GroupKey] = []
     for key in sample.finest_first(dict.fromkeys(keys)):
@@ -47,6 +48,19 @@ def level_named(fit: Fit, levels: list[GroupKey], group: GroupKey) -> GroupKey |
     return next((key for key in levels if group and fit.design.sample.are_same(key, group)), None)
 
 
+def _predictor_of(averages: Averages, variable: Variable) -> tuple[Node, list[Node]]:
+    """And the variable's own group effects in it."""
+    predictor = without_lag(averages.builder.predictor(variable, variable.parent, 0))
+    names = {record.name for record in averages.fit.table.effects.values() if record.slot.variable is variable}
+    return predictor, [node for node in leaves([predictor], "given") if node.payload.name in names]
+
+
+def common_part(averages: Averages, variable: Variable) -> Node:
+    """The predictor without its group effects."""
+    predictor, effects = _predictor_of(averages, variable)
+    return substitute([predictor], dict.fromkeys(effects, ZERO))[0]
+
+
 def level_variances(fit: Fit, variable: Variable | None = None) -> dict[GroupKey | None, LevelVariance]:
     """On the link scale. The rows' level has the key None, and comes first."""
     variable, averages = variable or fit.design.outcome, Averages(fit)
@@ -54,16 +68,14 @@ def level_variances(fit: Fit, variable: Variable | None = None) -> dict[GroupKey
     formula = variable.predictors[variable.parent]
     if not isinstance(formula, Linear) or variable.coding.coefficient_levels:
         raise ModelError(f"{variable.name} has no single linear predictor, so its variance has no levels.")
-    predictor = without_lag(builder.predictor(variable, variable.parent, 0))
-    names = {fit.table.effects[effect].name for effect in formula.effects}
-    effects = [node for node in leaves([predictor], "given") if node.payload.name in names]
-    (common,) = substitute([predictor], dict.fromkeys(effects, ZERO))
-    explained = decomposed(averages, common, variable, levels)
-    unexplained = {None: _residual_variance(averages, variable)} | dict.fromkeys(levels, np.zeros(fit.size))
+    predictor, effects = _predictor_of(averages, variable)
+    explained = decomposed(averages, common_part(averages, variable), variable, levels)
+    unexplained: dict[GroupKey | None, np.ndarray] = dict.fromkeys((None, *levels), np.zeros(fit.size))
+    unexplained[level_named(fit, levels, variable.spec.level or ())] = _residual_variance(averages, variable)
     for level in levels:
         own = [node for node in effects if level_named(fit, levels, node.payload.group) == level]
         between, within = _of_group_effects(averages, predictor, own, effects, variable, level)
-        unexplained |= {level: between, None: unexplained[None] + within}
+        unexplained |= {level: unexplained[level] + between, None: unexplained[None] + within}
     if variable.spec.own_lag is not None:
         inertia = np.minimum(averages.of(autoregression_of(builder, variable), variable) ** 2, 0.999)
         explained[None] = explained[None] + (explained[None] + unexplained[None]) * inertia / (1 - inertia)
@@ -82,7 +94,7 @@ def _of_group_effects(
         if not record.is_normal
     ):
         raise ModelError(f"The effects of {':'.join(level)} are not normal, so the model gives them no variance.")
-    common = substitute([predictor], dict.fromkeys(effects, ZERO))[0]
+    common = common_part(averages, variable)
     weights = [
         simplified(substitute([predictor], dict.fromkeys(effects, ZERO) | {node: data(1.0)})[0] - common)
         for node in own

@@ -5,21 +5,28 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from latentmundlak.design.finite import member_counts
 from latentmundlak.design.groups import Grouping
-from latentmundlak.design.records import Variable
+from latentmundlak.design.records import Linear, Variable
 from latentmundlak.formula.calls import GroupKey, Special
+from latentmundlak.graph import predictors
 from latentmundlak.graph.algebra import NotLinear, linear_form
 from latentmundlak.graph.blocks import select
 from latentmundlak.graph.expression import ONE, ZERO, Node, add_all, leaves, square
 from latentmundlak.graph.numeric import Evaluator, at_zero
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.intervening import moves
+from latentmundlak.results.intervening.averages import Averages
+from latentmundlak.results.intervening.decomposition import noise_in_means
 from latentmundlak.results.intervening.means import Mean
 from latentmundlak.results.intervening.slopes import autoregression_of
+from latentmundlak.results.levels import common_part, levels_of
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(21)
 _MOST_ELEMENTS = 2000  # enough to average over
 _FARTHEST = 60  # steps, beyond which two rows of a series count as independent
+
+type Source = tuple[np.ndarray, np.ndarray]  # of noise: a weight for each group, and draws of a variance
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,9 @@ class Reliability:
     note: str = ""
 
 
-def reliabilities(fit: Fit, mean: Mean) -> list[Reliability]:
+def reliabilities(averages: Averages, mean: Mean) -> list[Reliability]:
     """One for each of the mean's columns, or none if the model does not tell."""
-    term = next(iter(mean.terms), None)
+    fit, term = averages.fit, next(iter(mean.terms), None)
     if not isinstance(term, Special) or not mean.group:
         return []
     if term.kind == "between":  # no model of the exposure, so no uncertainty
@@ -39,7 +46,7 @@ def reliabilities(fit: Fit, mean: Mean) -> list[Reliability]:
     variable = fit.design.variables.get(term.variable)
     if variable is None:
         return []
-    found = _of_latent_mean(fit, variable, mean.group) if term.kind == "latent" else _of_measurement(fit, variable)
+    found = _of_latent_mean(averages, variable, mean.group) if term.kind == "latent" else _of_measurement(fit, variable)
     return [] if found is None else [found]
 
 
@@ -56,15 +63,15 @@ def _averages(fit: Fit, nodes: list[Node]) -> list[np.ndarray]:
     return found
 
 
-def _share(signal: np.ndarray, sources: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """The mean over groups of signal / (signal + noise). A source of noise is a weight by group times its draws."""
-    weights, variances = (np.array(part) for part in zip(*sources, strict=True))
+def _share(signal: np.ndarray, noise: list[Source], told: list[Source] | None = None) -> np.ndarray:
+    """The mean over groups of signal / (signal + noise). What is `told` is a part of the noise that is signal too."""
+    weights, variances = (np.array(part) for part in zip(*noise, *(told or ()), strict=True))
     order = np.argsort(variances.mean(axis=1) @ weights)
-    chosen = order[((np.arange(_MOST_ELEMENTS) + 0.5) * len(order) / _MOST_ELEMENTS).astype(int)]
-    distinct, counts = np.unique(
-        weights[:, chosen if len(order) > _MOST_ELEMENTS else order], axis=1, return_counts=True
-    )
-    return np.asarray(np.average(signal / (signal + distinct.T @ variances), axis=0, weights=counts))
+    if len(order) > _MOST_ELEMENTS:
+        order = order[((np.arange(_MOST_ELEMENTS) + 0.5) * len(order) / _MOST_ELEMENTS).astype(int)]
+    distinct, counts = np.unique(weights[:, order], axis=1, return_counts=True)
+    lost, gained = (distinct[part].T @ variances[part] for part in (slice(len(noise)), slice(len(noise), None)))
+    return np.asarray(np.average((signal + gained) / (signal + lost), axis=0, weights=counts))
 
 
 def _overlaps(groups: np.ndarray, others: np.ndarray, weights: np.ndarray, is_nested: bool) -> np.ndarray:
@@ -85,8 +92,8 @@ class _Observations:
         self.measured, self.unit = self.builder.measurements(variable), self.builder.units.group(group)
         self.grouping, self.seen = self.builder.sample.grouping(group), self.measured.observed
         counts = self.measured.trials[self.seen] if variable.coding.shape == "trials" else np.ones(self.seen.sum())
-        is_met = np.bincount(self.codes_of(self.grouping), counts, self.grouping.size) > 0
-        self.groups = np.maximum(np.cumsum(is_met) - 1, 0)[self.codes_of(self.grouping)]
+        self.is_met = np.bincount(self.codes_of(self.grouping), counts, self.grouping.size) > 0
+        self.groups = np.maximum(np.cumsum(self.is_met) - 1, 0)[self.codes_of(self.grouping)]
         self.sizes = np.bincount(self.groups, counts)
         self.weights = counts / self.sizes[self.groups]
 
@@ -107,7 +114,7 @@ class _Observations:
                 found.append((overlaps, square(builder.hyperparameter(effect, "sigma", (index, 0)))))
         return found
 
-    def of_series(self, inertia: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def of_series(self, inertia: np.ndarray) -> list[Source]:
         """For each distance in time, how often two rows of a group lie so far apart, and their covariance."""
         lag, sample = self.variable.spec.own_lag, self.builder.sample
         assert lag is not None and lag.group is not None
@@ -125,33 +132,54 @@ class _Observations:
         ]
 
 
-def _of_latent_mean(fit: Fit, variable: Variable, group: GroupKey) -> Reliability | None:
+def _of_latent_mean(averages: Averages, variable: Variable, group: GroupKey) -> Reliability | None:
     """Given whatever predicts the true mean, since that is the part which the observed mean must tell."""
-    seen, coding = _Observations(fit, variable, group), variable.coding
+    fit, coding, formula = averages.fit, variable.coding, variable.predictors[variable.parent]
+    is_normal = coding.is_gaussian and moves.link_of(variable).name == "identity"
+    if not isinstance(formula, Linear) or not (is_normal or coding.builtin in ("bernoulli", "binomial", "poisson")):
+        return None
+    seen = _Observations(fit, variable, group)
     builder, unit = seen.builder, seen.unit
-    true_mean = builder.latent_mean(variable, group, "link")
+    shared = (
+        builder.group_part(variable, group) if is_normal else predictors.linear(builder, variable, formula, at=group)
+    )
     try:
-        form = linear_form(true_mean, lambda node: node.op == "effect" and node.unit is unit)
+        form = linear_form(shared, lambda node: node.op == "effect" and node.unit is unit)
     except NotLinear:
         return None
-    fixed = form.pop(ONE, ZERO)
-    others = seen.other_levels()
+    fixed, others = form.pop(ONE, ZERO), seen.other_levels()
     signal, *variances = _averages(fit, [add_all(map(square, form.values())), *(v for _, v in others)])
-    if coding.is_gaussian and moves.link_of(variable).name == "identity":
+    if (covariates := _of_covariates(averages, variable, group)) is not None:
+        variances.append(covariates / np.mean(1 / seen.sizes))
+    if is_normal:
         residual, inertia = _averages(
             fit, [square(builder.residual_sd(variable)), autoregression_of(builder, variable)]
         )
-        rows = seen.of_series(inertia) if variable.spec.own_lag else [(1 / seen.sizes, np.ones(fit.size))]
-        noise = [(weights, residual * covariance) for weights, covariance in rows]
-        if (errors := seen.measured.measurement_se) is not None:
-            noise.append((np.bincount(seen.groups, np.square(errors[seen.seen] * seen.weights)), np.ones(fit.size)))
-    elif coding.builtin in ("bernoulli", "binomial", "poisson"):
-        signal, variances, residual = _on_response_scale(variable, _averages(fit, [fixed])[0], signal, variances)
-        noise = [(1 / seen.sizes, residual)]
     else:
+        signal, variances, residual = _on_response_scale(variable, _averages(fit, [fixed])[0], signal, variances)
+    of_row = residual + sum(variances[len(others) :])
+    rows = seen.of_series(inertia) if variable.spec.own_lag else [(1 / seen.sizes, np.ones(fit.size))]
+    noise = [(weights, of_row * covariance) for weights, covariance in rows]
+    noise += [(weights, variance) for (weights, _), variance in zip(others, variances, strict=False)]
+    if (errors := seen.measured.measurement_se) is not None:
+        noise.append((np.bincount(seen.groups, np.square(errors[seen.seen] * seen.weights)), np.ones(fit.size)))
+    is_finite = group in dict(variable.spec.sizes)
+    told = [(1 / member_counts(variable, group, builder.sample)[seen.is_met], of_row)] if is_finite else []
+    return Reliability(_share(signal, noise, told), _note(fixed))
+
+
+def _of_covariates(averages: Averages, variable: Variable, group: GroupKey) -> np.ndarray | None:
+    """The noise in the observed means that comes from the chance means of the variable's own predictors."""
+    sample, formula = averages.builder.sample, variable.predictors[variable.parent]
+    assert isinstance(formula, Linear)
+    selected = variable.measurements(sample).rows.selected
+    terms = (term for term in formula.slopes if term.by_group is None or not sample.nests(group, term.by_group.group))
+    if not any(sample.grouping(group).varies(term.plug_in, selected).any() for term in terms):
         return None
-    noise += [(weights, variance) for (weights, _), variance in zip(others, variances, strict=True)]
-    return Reliability(_share(signal, noise), _note(fixed))
+    finer = [
+        key for key in levels_of(averages.fit, variable) if sample.nests(key, group) and not sample.nests(group, key)
+    ]
+    return noise_in_means(averages, common_part(averages, variable), variable, [*finer, group])
 
 
 def _note(fixed: Node) -> str:

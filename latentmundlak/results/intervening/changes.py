@@ -9,9 +9,10 @@ from typing import Any
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.arguments import as_dict
+from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Variable
 from latentmundlak.errors import ModelError
-from latentmundlak.formula.calls import GroupKey
+from latentmundlak.formula.calls import GroupKey, Lazy
 from latentmundlak.graph.expectations import expectations
 from latentmundlak.graph.expression import ONE, ZERO, data
 from latentmundlak.graph.interventions import Intervention
@@ -63,13 +64,26 @@ class Changes:
         self.written = [variable for variable in design.variables.values() if variable.spec.response.main is not None]
         named = [LazyVariable(name) for name in (*(mean.exposure for mean in self.stated), *plain)]
         grouped = [special.x for special in moves.written_specials(design) if special.kind in KINDS]
+        of_interactions = [
+            t for v in self.written for _, linear in v.linear_predictors() for t in linear.slopes if t.mean_of
+        ]
+        grouped += [lazy for term in of_interactions for lazy in self._inside(term)]
         self._fixed = moves.value_columns(design.sample, (mean.term for mean in self.stated))
         self.exposures = exposures_of(self.builder, [*grouped, *named], self._fixed)
+        self._implied = {term.mean_of: [*map(str, self._inside(term))] for term in of_interactions}
         self.targets = [
             self._target(variable, parameter)
             for variable in self.written
             for parameter in ([None] if on_response else variable.predictors)
         ]
+
+    def _inside(self, term: Term) -> list[Lazy]:
+        """The columns that vary within groups in an interaction, if the term is its group mean."""
+        if term.mean_of is None:
+            return []
+        sample = self.averages.builder.sample
+        columns = (lazy for lazy in term.expressions if isinstance(lazy, LazyVariable))
+        return [lazy for lazy in columns if sample.grouping(term.mean_of[1]).varies(sample.dummies(lazy)).any()]
 
     def _target(self, variable: Variable, parameter: str | None) -> Target:
         return Target(self.averages, self.builder, variable, parameter, self.exposures, self.stated)
@@ -88,13 +102,15 @@ class Changes:
         def is_control(name: str) -> bool:
             return not any(mean.latent or mean.deviations for mean in target.means[name].values())
 
-        found = [self.exposures[name] for name in (*sorted(target.means, key=is_control), *self.plain)]
+        inside = (name for key in target.term_means for name in self._implied[key])
+        found = [self.exposures[name] for name in (*sorted(target.means, key=is_control), *inside, *self.plain)]
         return list(dict.fromkeys(each for own in found for each in (own.source, own) if each is not None))
 
     def _means(self, target: Target, exposure: Exposure) -> dict[GroupKey, Mean]:
         """An exposure that is only known from the means of its functions has an empty mean in their groups."""
         derived = (means for name, means in target.means.items() if self.exposures[name].source is exposure)
         groups = [group for means in derived for group, mean in means.items() if mean.terms]
+        groups += [key[1] for key in target.term_means if exposure.name in self._implied[key]]
         own = target.means.setdefault(exposure.name, {})
         own |= {group: Mean(self.builder, group, is_implied=True) for group in groups if group not in own}
         return own
@@ -121,7 +137,7 @@ class Changes:
         contrasts = exposure.contrasts
         if mean.latent is not None and len(contrasts) > 1:  # an ordinal variable has one mean for all its levels
             contrasts = [replace(contrasts[0], label=exposure.name)]
-        for contrast in contrasts:
+        for contrast in (own for own in contrasts if mean.latent or target.has_column(mean, exposure, own)):
             is_own = mean.unit == PER_UNIT or self._is_converted(mean, contrast)
             yield Change(effect, target, exposure, contrast, mean.group, mean, contrast.unit if is_own else mean.unit)
 

@@ -105,35 +105,48 @@ def _at_most(noise: np.ndarray, observed: np.ndarray) -> np.ndarray:
     return np.asarray((back * np.clip(np.minimum(shares, 1 - shares), 0, None)) @ back.T)
 
 
+class _Levels:
+    """`levels` are finest first."""
+
+    def __init__(self, averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]) -> None:
+        self.analysis, self.own = _Analysis(averages, node, variable), averages.builder.units.of(variable)
+        self.units = {level: averages.builder.units.group(level) for level in levels}
+        self.squares = {unit: self.analysis.squares(unit) for unit in self.units.values() or [None]}
+
+    def noise(self, level: GroupKey) -> tuple[np.ndarray, float]:
+        """What the level below puts into the variance of the means, and its share in the variance of all rows."""
+        analysis, unit = self.analysis, self.units[level]
+        child = next((other for other in reversed(self.units.values()) if unit in other.parents), None)
+        codes, weights = analysis.codes(unit), analysis.weights
+        sizes, pieces = np.bincount(codes, weights), analysis.codes(child or self.own)
+        # A group's mean averages its pieces, the rows or the groups one level down. A weight above 1 stands for rows.
+        own = np.minimum(weights, 1) if (child or self.own) is analysis.rows else np.bincount(pieces, weights)[pieces]
+        concentrations = np.bincount(codes, weights * own)[sizes > 0] / sizes[sizes > 0] ** 2
+        taken = concentrations @ sizes[sizes > 0]
+        share = concentrations.mean() / max(weights.sum() - taken, 1e-9 * taken)
+        below, observed = self.squares[child].inside if child else (0, 0), self.squares[unit].among_means
+        columns, noise = (share * (mine - lower) for mine, lower in zip(self.squares[unit].inside, below, strict=True))
+        if len(columns):
+            noise = noise + analysis.form(_at_most(columns, observed[0]) - columns)
+        return np.clip(noise, 0, observed[1]), taken / weights.sum() / concentrations.mean()
+
+
+def noise_in_means(averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]) -> np.ndarray:
+    """The variance that chance adds to the expression's means in the last of these levels."""
+    return _Levels(averages, node, variable, levels).noise(levels[-1])[0]
+
+
 def decomposed(
     averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]
 ) -> dict[GroupKey | None, np.ndarray]:
     """The variance at each of the levels, which are finest first, and under None that within them all."""
-    analysis, units = _Analysis(averages, node, variable), averages.builder.units
-    unit_of = {level: units.group(level) for level in levels}
-    squares = {unit: analysis.squares(unit) for unit in unit_of.values() or [None]}
-    total, true = analysis.weights.sum(), {}
-    within = next(iter(squares.values())).inside[1] / total
-    for level, unit in unit_of.items():
-        inner = [other for other in squares if other is not None and unit in other.parents]
-        child = inner[-1] if inner else None
-        sizes = np.bincount(analysis.codes(unit), analysis.weights)
-        pieces = analysis.codes(child or units.of(variable))
-        # A group's mean averages its pieces, the rows or the groups one level down, with these summed squared weights.
-        own = np.bincount(pieces, analysis.weights)[pieces] if child or variable.spec.unit else 1.0
-        concentrations = np.bincount(analysis.codes(unit), analysis.weights * own)[sizes > 0] / sizes[sizes > 0] ** 2
-        share = concentrations.mean() / max(total - concentrations @ sizes[sizes > 0], 1e-9)
-        below = squares[child].inside if child else (0, 0)
-        columns, whole = (share * (mine - lower) for mine, lower in zip(squares[unit].inside, below, strict=True))
-        observed = squares[unit].among_means
-        noise = analysis.form(_at_most(columns, observed[0]) - columns) + whole if len(columns) else whole
-        noise = np.clip(noise, 0, observed[1])
-        true[level] = observed[1] - noise
-        if level == levels[0]:
-            within = within + noise * (concentrations @ sizes[sizes > 0]) / total / concentrations.mean()
+    parts = _Levels(averages, node, variable, levels)
+    within, units = next(iter(parts.squares.values())).inside[1] / parts.analysis.weights.sum(), parts.units
     found: dict[GroupKey | None, np.ndarray] = {}
     for level in reversed(levels):
-        outer = [found[other] for other in found if other and unit_of[other] in unit_of[level].parents]
-        found[level] = np.maximum(true[level] - sum(outer), 0)
-    crossed = [found[level] for level in levels if not unit_of[levels[0]].is_within(unit_of[level])]
+        noise, share = parts.noise(level)
+        outer = [found[other] for other in found if other and units[other] in units[level].parents]
+        found[level] = np.maximum(parts.squares[units[level]].among_means[1] - noise - sum(outer), 0)
+        within = within + noise * share * (level == levels[0])
+    crossed = [found[level] for level in levels if not units[levels[0]].is_within(units[level])]
     return {None: np.maximum(within - sum(crossed), 0), **found}

@@ -219,6 +219,14 @@ class Exposure:
         if not (steps > 0).any() or (steps > _JUMP * ranges + 1e-9 * np.abs(high)).any():
             raise ModelError(f"{name} has no slope in {self.name}")
 
+    def change_of(self, term: Term, contrast: Contrast) -> np.ndarray | None:
+        """Of the term's columns in each row, per unit."""
+        if (move := contrast.move) is None or not move.high.touches_term(term):
+            return None
+        self.check_smooth(term, contrast)
+        low, high = (term.observed(MovedSample(self.builder.sample, side).all_rows) for side in (move.low, move.high))
+        return np.asarray((high - low) / move.span)
+
     def lasting_change(self, lazy: Lazy, contrast: Contrast) -> np.ndarray | None:
         """Of an expression or its lag, when the exposure moves at all times. A deviation from its mean has none."""
         while isinstance(lazy, Special) and lazy.kind == "lag" and str(lazy) != self.name:

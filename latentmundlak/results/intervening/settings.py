@@ -83,7 +83,7 @@ def observed_mean_set(builder: Builder, term: Special, means: np.ndarray) -> Int
 def _on_link_scale(builder: Builder, variable: Variable, term: Special, values: np.ndarray) -> Node:
     """Undoes `Builder.latent_mean`'s change of scale."""
     assert term.group is not None
-    if term.scale == "link":
+    if term.scale == "link" or (term.scale == "response" and term.group in dict(variable.spec.sizes)):
         return moves.as_node(builder, values)
     if term.scale == "sd":
         centre, sd = builder.training().between_moments(variable, term.group)

@@ -81,6 +81,16 @@ class Target:
         formulas = [self._formula] if self._formula else [linear for _, linear in self.variable.linear_predictors()]
         return [term for formula in formulas for term in (*formula.terms, *(effect.term for effect in formula.effects))]
 
+    @cached_property
+    def term_means(self) -> list[tuple[Term, GroupKey]]:
+        """The interactions whose group means are terms."""
+        return [term.mean_of for term in self._terms() if term.mean_of]
+
+    def has_column(self, mean: Mean, exposure: Exposure, contrast: Contrast) -> bool:
+        """`between(gr=g)` leaves out the means of those levels of a factor that do not vary, or repeat others."""
+        terms = (term for term in self._terms() if term.special in mean.terms and term.width < len(contrast.direction))
+        return all(contrast.label in (f"{exposure.name}[{level}]" for level in term.levels or ()) for term in terms)
+
     def _values(self, builder: Builder, move: Move) -> Slopes:
         """The target, or as much of it as the move can change."""
         variable, levels = self.variable, _levels(self.variable, self.parameter)
@@ -97,7 +107,7 @@ class Target:
 
     def slopes(self, move: Move, of_level: bool = False) -> Slopes:
         """With `of_level`, those of the level about which the response's series varies."""
-        if not any(map((move.low | move.high).touches, self.expressions)):
+        if not move.high.term_means and not any(map((move.low | move.high).touches, self.expressions)):
             return {}
 
         def values(side: Intervention) -> Slopes:
@@ -152,12 +162,18 @@ class Target:
             with suppress(ModelError):  # the mean of a step stays, and has a contextual effect of its own
                 if (changes := exposure.lasting_change(other.expression, contrast)) is not None:
                     rates.append((mean, sample.grouping(group).means(changes)[sample.grouping(group).codes]))
+        of_terms = {}
+        for key in (key for key in self.term_means if key[1] == group):
+            with suppress(ModelError):
+                if (changes := exposure.change_of(key[0], contrast)) is not None:
+                    of_terms[key] = sample.grouping(group).means(changes)
         centred = {name: slope for name, own in exposure.followers.items() if (slope := own.slope_in_mean(group))}
 
         def side(step: float) -> Intervention:
             amount = step * contrast.direction.sum()
             columns = {name: sample.column(name).to_numpy(float) + amount * slope for name, slope in centred.items()}
-            return reduce(or_, (mean.shifted(step * rate) for mean, rate in rates), Intervention(columns))
+            own = Intervention(columns, term_means={key: step * rate for key, rate in of_terms.items()})
+            return reduce(or_, (mean.shifted(step * rate) for mean, rate in rates), own)
 
         return Move(side(-contrast.step), side(contrast.step), 2 * contrast.step)
 
