@@ -14,7 +14,7 @@ from scipy import special, stats
 
 import latentmundlak as lm
 from latentmundlak.results import tree
-from latentmundlak.results.intervening import averages
+from latentmundlak.results.intervening import averages, slopes
 
 H = 1e-4
 LATENT, OBSERVED = "latent(x, gr=g)", "between(x, gr=g)"
@@ -198,10 +198,10 @@ def test_a_discrete_exposure_moves_from_its_first_level(name, levels, scale):
     data = DATA.assign(sign=2 * DATA["d"] - 1, flag=DATA["d"] > 0)
     oracle = Oracle(f"b ~ {name} * w + between({name}, gr=g)", data, "bernoulli", scale=scale)
     within = [oracle.contrast(name, levels[0], level) for level in levels[1:]]
-    slopes = oracle.idata["posterior"][f"between({name}, gr=g)"].to_numpy().reshape(2, 3, -1) * (1 + (name == "sign"))
+    means = oracle.idata["posterior"][f"between({name}, gr=g)"].to_numpy().reshape(2, 3, -1) * (1 + (name == "sign"))
     chance = FAMILIES["bernoulli"][2]({"p": oracle.predicted(data)})
     density = 1 if scale == "link" else chance * (1 - chance)
-    contextual = [slopes[..., [index]] * density for index in range(len(within))]
+    contextual = [means[..., [index]] * density for index in range(len(within))]
     effects = {
         "within": within,
         "contextual": contextual,
@@ -290,3 +290,22 @@ def test_the_slope_of_a_gaussian_process():
     oracle.idata = oracle.model.fit(draws=20, tune=50, chains=2, random_seed=1, progressbar=False)
     within, mean = oracle.slope({"x": 1}), oracle.idata["posterior"][OBSERVED].to_numpy()[..., None]
     oracle.check({"within": within, "contextual": mean, "between": within + mean})
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y ~ C(t) + x + between(gr=g)",
+        "y ~ 0 + f + within(x, gr=g) + between(f + x, gr=g)",
+        "y ~ within(f, gr=g) + between(f, gr=g) + C(d, Sum) + between(d, gr=g)",
+        "y | subset(d) ~ x + v + between(x + v, gr=g)",
+    ],
+)
+def test_one_row_tells_an_even_change(formula, monkeypatch):
+    model = lm.Model(formula, DATA)
+    idata = invented_posterior(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(slopes.predictors, "linear", None)
+        quick = model.effects(idata)
+    monkeypatch.setattr(slopes, "even_slopes", lambda *arguments: None)
+    pd.testing.assert_frame_equal(quick, model.effects(idata))

@@ -1,6 +1,7 @@
 """How much of the variation in observed group means is real. docs/mathematics.md derives it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -92,10 +93,17 @@ class _Observations:
         self.measured, self.unit = self.builder.measurements(variable), self.builder.units.group(group)
         self.grouping, self.seen = self.builder.sample.grouping(group), self.measured.observed
         counts = self.measured.trials[self.seen] if variable.coding.shape == "trials" else np.ones(self.seen.sum())
-        self.is_met = np.bincount(self.codes_of(self.grouping), counts, self.grouping.size) > 0
-        self.groups = np.maximum(np.cumsum(self.is_met) - 1, 0)[self.codes_of(self.grouping)]
-        self.sizes = np.bincount(self.groups, counts)
-        self.weights = counts / self.sizes[self.groups]
+        sizes = np.bincount(self.codes_of(self.grouping), counts, self.grouping.size)
+        self.counts, self.is_met, self.sizes = counts, sizes > 0, sizes[sizes > 0]
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """Each measurement's place among the groups that have any."""
+        return np.asarray(np.maximum(np.cumsum(self.is_met) - 1, 0)[self.codes_of(self.grouping)])
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return np.asarray(self.counts / self.sizes[self.groups])
 
     def codes_of(self, grouping: Grouping) -> np.ndarray:
         codes = grouping.codes if self.variable.spec.unit is None else self.measured.rows.pick(grouping.codes)
@@ -187,7 +195,7 @@ def _note(fixed: Node) -> str:
     outer = list(dict.fromkeys(node.home.name for node in leaves([fixed], "effect")))
     columns = [node.payload[0] for node in leaves([fixed], "dot")]
     columns += [node.payload for node in leaves([fixed], "data") if node.unit is not None]
-    given = ["covariates"] * any(np.ptp(column, axis=0).any() for column in columns) + outer
+    given = ["covariates"] * any((column != column[0]).any() for column in columns) + outer
     return f"conditional on {' and '.join(given)}" if given else ""
 
 

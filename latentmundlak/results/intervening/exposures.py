@@ -138,7 +138,7 @@ class Exposure:
             donors = self._donors(Move(Intervention(sides[0]), Intervention(sides[1]), 2 * step))
             sides = [side | {name: side[name][donors] for name in self._rates} for side in sides]
         low, high = (moves.with_columns(self.builder, side, is_set=False) for side in sides)
-        return Move(low, high, 2 * step)
+        return Move(low, high, 2 * step, isinstance(self.expression, LazyVariable) and not _curved(self))
 
     def _nudged(self, amount: float) -> dict[str, np.ndarray]:
         column = self.builder.sample.column
@@ -177,7 +177,7 @@ class Exposure:
                 f"{self.name}[{levels[level]}]" if width > 1 else self.name,
                 gap * np.eye(width)[level - 1],
                 moves.STEP,
-                None if first is None else Move(first, at_level(level), 1.0),
+                None if first is None else Move(first, at_level(level), 1.0, bool(self.columns) and not _curved(self)),
                 True,
                 unit,
             )
@@ -269,7 +269,11 @@ def exposures_of(builder: Builder, expressions: list[Lazy], fixed: list[str]) ->
     return found
 
 
+def _curved(exposure: Exposure) -> list[str]:
+    return [name for name, follower in exposure.followers.items() if not follower.shape.is_linear]
+
+
 def note_on(exposure: Exposure) -> str:
-    curved = [name for name, follower in exposure.followers.items() if not follower.shape.is_linear]
+    curved = _curved(exposure)
     notes = {f"{listing(curved)} moves with it": curved, f"{listing(exposure.unfollowed)} stays": exposure.unfollowed}
     return "; ".join(note for note, names in notes.items() if names)

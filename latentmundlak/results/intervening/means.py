@@ -73,7 +73,8 @@ class Mean:
 
     def move(self, contrast: Contrast) -> Move:
         direction, step = (contrast.direction, contrast.step) if self.unit == PER_UNIT else (np.ones(1), moves.STEP)
-        return Move(self.shifted(-step * direction[None]), self.shifted(step * direction[None]), 2 * step)
+        is_even = all(isinstance(term, Special) for term in self.terms)
+        return Move(self.shifted(-step * direction[None]), self.shifted(step * direction[None]), 2 * step, is_even)
 
     def rate(self, contrast: Contrast) -> Node | None:
         """How far a row's expected value moves with the mean, in the contrast's units. None if it has none."""

@@ -28,6 +28,7 @@ class Move:
     low: Intervention
     high: Intervention
     span: float
+    is_even: bool = False  # what it changes, it changes by as much in every row
 
 
 def step_for(values: np.ndarray, now: np.ndarray) -> float:

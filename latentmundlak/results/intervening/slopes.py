@@ -22,6 +22,7 @@ from latentmundlak.graph.interventions import Intervened, Intervention
 from latentmundlak.graph.polynomials import simplified
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages
+from latentmundlak.results.intervening.even import even_slopes
 from latentmundlak.results.intervening.exposures import PER_UNIT, Contrast, Exposure
 from latentmundlak.results.intervening.means import PER_SD, Mean, StatedMean, means_in
 from latentmundlak.results.intervening.moves import Move
@@ -109,6 +110,8 @@ class Target:
         """With `of_level`, those of the level about which the response's series varies."""
         if not move.high.term_means and not any(map((move.low | move.high).touches, self.expressions)):
             return {}
+        if self._formula and not of_level and (even := even_slopes(self.builder, self.variable, self._formula, move)):
+            return dict(zip(_levels(self.variable, self.parameter), even, strict=True))
 
         def values(side: Intervention) -> Slopes:
             builder, lag = Intervened(self.builder, side, moves_levels=of_level), self.variable.spec.own_lag
