@@ -10,7 +10,7 @@ from helpers import grouped_data
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
-from scipy.special import expit, logit
+from scipy.special import expit, log_expit, logit, logsumexp
 
 import latentmundlak as lm
 from latentmundlak.results.specification.prior_conflict import prior_conflicts
@@ -73,6 +73,23 @@ def test_a_rare_exposures_sub_model_keeps_its_rate():
     found = posterior(formula, data)
     assert_near(found["k_Intercept"], rates.mean())
     assert_near(found["k_1|g_sigma"], rates.std(), 1)
+
+
+@pytest.mark.parametrize(("slope", "sd"), [(0.5, 4), (3, 1)])
+def test_a_logit_with_group_intercepts_agrees_with_quadrature(slope, sd):
+    rng, data = grouped(600, 8)
+    data["y"] = rng.binomial(1, expit(-3 + slope * data.x + data.u + 2 * sd * data.a))
+    columns = np.column_stack([np.ones(len(data)), data.x, data.groupby("g").x.transform("mean")])
+    nodes, signs = np.linspace(-5, 5, 81), 2 * data.y.to_numpy()[:, None] - 1
+
+    def loss(point):
+        rows = log_expit(signs * ((columns @ point[:3])[:, None] + point[3] * nodes))
+        return -logsumexp(rows.reshape(600, 8, -1).sum(axis=1) - nodes**2 / 2, axis=1).sum()
+
+    likeliest = optimize.minimize(loss, [-3, slope, 1, sd], method="L-BFGS-B").x
+    found = posterior(f"y ~ {MEANS} + (1|g)", data, family="bernoulli")
+    for name, expected in zip(["Intercept", "x", "between(x, gr=g)", "1|g_sigma"], likeliest, strict=True):
+        assert_near(found[name], expected)
 
 
 def test_weights_count_as_repeated_rows():

@@ -69,6 +69,17 @@ def test_pools_keep_to_the_containers_cores_and_the_callers(granted, asked, expe
         assert threads_used() == granted and native_threads() == before
 
 
+def test_a_fits_cores_bound_the_pools_that_it_opens(monkeypatch):
+    sizes, executor = [], threads.ThreadPoolExecutor
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
+    monkeypatch.setattr(
+        threads, "ThreadPoolExecutor", lambda size, **rest: sizes.append(size) or executor(size, **rest)
+    )
+    model = lm.Model("Y ~ X + latent(X, gr=id) + (1|id)", lm.load_data("siblings_gaussian"))
+    model.fit(cores=2, random_seed=1, progressbar=False, idata_kwargs={"log_likelihood": True})
+    assert max(sizes) == 2
+
+
 def test_a_pool_inside_a_pool_adds_no_threads():
     counts = []
     threads.in_parallel(lambda _: counts.append(threads_used()), range(2))
