@@ -30,9 +30,8 @@ def fill_defaults(design: Design, slots: dict[str, Slot], auto_scale: bool, resc
             slot.typical = lkj(1)
         if slot.is_default:
             slot.prior = _default(slot, auto_scale)
-        if (
-            slot.kind == "slope" and slot.term and slot.term.prior_sd is not None
-        ):  # part of the sub-model's construction
+        # A generated term's prior is part of its sub-model's construction.
+        if slot.kind == "slope" and slot.term and slot.term.prior_sd is not None:
             sd = np.broadcast_to(slot.term.prior_sd, slot.term.width)
             slot.typical = Prior("Normal", mu=0, sigma=sd.copy() if slot.term.levels else sd.item())
             slot.prior = slot.typical if slot.is_default else slot.prior
