@@ -13,7 +13,7 @@ from pytensor.link.basic import PerformLinker
 
 import latentmundlak as lm
 from latentmundlak.graph.expression import ELEMENTWISE, Node, Unit, apply, data, dot, leaves, parameter, sparse_columns
-from latentmundlak.graph.numeric import THROUGH_NUMPY
+from latentmundlak.adapter import THROUGH_NUMPY
 from latentmundlak.graph.symbolic import Translator
 from latentmundlak.sampling.evaluator.routes import Route, step, take, total
 from latentmundlak.sampling.lowering import lowered

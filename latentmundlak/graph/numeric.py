@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.compile import Mode
-from pytensor.link.basic import PerformLinker
 
+from latentmundlak.adapter import THROUGH_NUMPY
 from latentmundlak.design.groups import summing_matrix
 from latentmundlak.graph.expression import ELEMENTWISE, Node, Unit, walk
 from latentmundlak.graph.families import Distribution
@@ -22,8 +21,6 @@ from latentmundlak.graph.families import Distribution
 # The draws of an effect or given node at some elements of its unit.
 type Supply = Callable[[Node, np.ndarray], np.ndarray]
 
-# PyTensor without any compiler or folder on disk. "FAST_COMPILE" still builds a module in C when it is first used.
-THROUGH_NUMPY = Mode(PerformLinker(), "fast_compile")
 
 
 def at_zero(given: Supply | None) -> Supply:

@@ -11,8 +11,8 @@ import pytensor.tensor as pt
 import xarray as xr
 from arviz_base import from_dict
 
+from latentmundlak.adapter import THROUGH_NUMPY
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.numeric import THROUGH_NUMPY
 from latentmundlak.graph.plan import Plan
 from latentmundlak.graph.pymc_model import ModelTranslator, entry_names
 from latentmundlak.sampling.draws import RawDraws
