@@ -61,9 +61,10 @@ class _Latent(NamedTuple):
 def couplings_of(builder: Builder, layout: PriorLayout, guess: np.ndarray) -> list[Shear]:
     """A shear for each predictor that has latent terms, to be applied in turn. `guess` is any plausible vector."""
     shears = [
-        _Predictor(builder, linear, builder.predictor(variable, name, 0), layout, guess).shear()
+        _Predictor(builder, linear, builder.predictor(variable, name, level), layout, guess).shear()
         for variable, name, linear in builder.design.linear_predictors()
-        if name == variable.parent and not variable.coding.coefficient_levels
+        if name == variable.parent
+        for level in range(len(variable.coefficient_levels(name) or [None]))
     ]
     return [shear for shear in shears if shear.amounts]
 

@@ -103,9 +103,12 @@ def _nuts(model: pm.Model, names: list[str], settings: Settings) -> xr.DataTree:
     options = {"compute_convergence_checks": False, **settings.for_pymc}
     nuts = settings.nuts if "step" in options else {"target_accept": 0.9, **settings.nuts}
     method = "pymc" if "step" in options or model.discrete_value_vars else settings.method
+    # BlackJAX's parallel chains need a device each, which JAX lacks if it was used before. The others have no bar.
+    nuts = {"chain_method": "vectorized", **nuts} if method == "blackjax" else nuts
+    progressbar = settings.progressbar and method != "blackjax"
     return pm.sample(
         draws=settings.draws, tune=1000 if settings.tune is None else settings.tune, chains=settings.chains,
-        cores=settings.parallel_chains, random_seed=settings.seed % 2**31, progressbar=settings.progressbar,
+        cores=settings.parallel_chains, random_seed=settings.seed % 2**31, progressbar=progressbar,
         model=model, discard_tuned_samples=not settings.keeps_warmup, var_names=names, nuts_sampler=method,
         **({"nuts": nuts} if nuts else {}), **options,
     )  # fmt: skip

@@ -147,6 +147,11 @@ def _rewritten(op: str, x: Node, y: Node, args: list[Node]) -> Node | None:
         case "pow" if y.op == "constant" and abs(y.payload) in (0.5, 1, 2, 3):
             power = {0.5: step("sqrt", x), 1: x, 2: x * x, 3: x * x * x}[abs(y.payload)]
             return power if y.payload > 0 else step("true_div", ONE, power)
+        # The chance of a count of zero, which hurdles need.
+        case "gammaincc" if x is ONE:
+            return step("exp", -y)
+        case "betainc" if args[1] is ONE:
+            return step("exp", x * step("log", y))
         case "logaddexp" if x is y:
             return x + math.log(2)
         case "log" if x.op == "exp":
