@@ -26,7 +26,7 @@ from bambi import (
     math,
 )
 
-from latentmundlak.adapter import families
+from latentmundlak.compat.adapter import families
 from latentmundlak.datasets import load_data
 from latentmundlak.errors import ConvergenceWarning, ModelError, SpecificationWarning
 from latentmundlak.formula.containers import bf, lf, nlf, set_mecor, set_rescor

@@ -5,8 +5,8 @@ from pathlib import Path
 import bambi
 import pandas as pd
 
-from latentmundlak.arguments import require
 from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.support.arguments import require
 
 FOLDER = Path(__file__).with_name("data")
 

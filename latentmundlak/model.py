@@ -19,33 +19,23 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from latentmundlak import adapter, checking, deprecated, fitting, predicting, prior_draws, storage, updating
-from latentmundlak.aliases import check_distinct, check_noncentered, with_aliases
-from latentmundlak.arguments import (
-    as_dict,
-    as_names,
-    require,
-    require_choice,
-    require_count,
-    require_flags,
-    require_keywords,
-)
-from latentmundlak.backend import Backend, check_potentials
+from latentmundlak import storage
+from latentmundlak.calls import checking, fitting, predicting, prior_draws, updating
+from latentmundlak.calls.provenance import ATTRIBUTE, Provenance, in_model_order
+from latentmundlak.collapse.plan import Plan
+from latentmundlak.compat import adapter, deprecated, views
+from latentmundlak.compat.aliases import check_distinct, check_noncentered, with_aliases
+from latentmundlak.compat.backend import Backend, check_potentials
 from latentmundlak.design.assemble import Options
 from latentmundlak.design.frame import as_pandas
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.formula.description import Description, describe
 from latentmundlak.graph.parameters import Naming, ParameterTable
-from latentmundlak.graph.plan import Plan
-from latentmundlak.graph.pymc_model import along_first_axis
-from latentmundlak.graph.threads import bounded_cores
 from latentmundlak.priors.addresses import address_table
 from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
-from latentmundlak.provenance import ATTRIBUTE, Provenance, in_model_order
-from latentmundlak.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
-from latentmundlak.results import cross_validation, effects, printing, specification, summary, views
+from latentmundlak.results import cross_validation, effects, printing, specification, summary
 from latentmundlak.results.description import description_table
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.hypotheses import hypotheses_table
@@ -54,8 +44,20 @@ from latentmundlak.results.prediction import Prediction
 from latentmundlak.results.robust import robust_by
 from latentmundlak.results.table import Table
 from latentmundlak.results.variances import variances_table
-from latentmundlak.sampling import with_pymc
+from latentmundlak.sampling.general import with_pymc
+from latentmundlak.sampling.general.pymc_model import along_first_axis
 from latentmundlak.sampling.settings import seed_of, settings_of
+from latentmundlak.storage.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
+from latentmundlak.support.arguments import (
+    as_dict,
+    as_names,
+    require,
+    require_choice,
+    require_count,
+    require_flags,
+    require_keywords,
+)
+from latentmundlak.support.threads import bounded_cores
 
 if TYPE_CHECKING:
     from latentmundlak.results.paper.formats import Report

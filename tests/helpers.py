@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from latentmundlak.graph.numeric import Evaluator
+from latentmundlak.expression.numeric import Evaluator
 from latentmundlak.results.tree import tree_of
 from latentmundlak.sampling.draws import RawDraws
 

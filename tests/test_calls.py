@@ -8,7 +8,7 @@ from test_closed_forms import FORMULA, VALUES
 from test_prediction import with_draws
 
 import latentmundlak as lm
-from latentmundlak import fitting
+from latentmundlak.calls import fitting
 
 DATA = grouped_data()
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import latentmundlak as lm
-from latentmundlak.graph.sites import with_sites
+from latentmundlak.collapse.sites import with_sites
 
 LATENT = "latent(x, gr=g)"
 EXPOSURE = {"x_Intercept": 0.3, "x_z": -0.4, "x_1|g_sigma": 0.9, "x_sigma": 1.2}

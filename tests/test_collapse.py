@@ -7,8 +7,8 @@ from helpers import evaluate, grouped_data, log_likelihood
 from scipy import stats
 
 import latentmundlak as lm
-from latentmundlak.graph.expression import leaves
-from latentmundlak.graph.sites import with_sites
+from latentmundlak.collapse.sites import with_sites
+from latentmundlak.expression.nodes import leaves
 
 LATENT = "x + z + latent(x, gr=g) + (1|g)"
 CENTRED = "within(x, gr=g, latent=True)"

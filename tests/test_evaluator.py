@@ -12,10 +12,10 @@ from pytensor.compile import Mode
 from pytensor.link.basic import PerformLinker
 
 import latentmundlak as lm
-from latentmundlak.graph.expression import ELEMENTWISE, Node, Unit, apply, data, dot, leaves, parameter, sparse_columns
-from latentmundlak.adapter import THROUGH_NUMPY
-from latentmundlak.graph.symbolic import Translator
-from latentmundlak.sampling.evaluator.routes import Route, step, take, total
+from latentmundlak.compat.adapter import THROUGH_NUMPY
+from latentmundlak.expression.evaluator.routes import Route, step, take, total
+from latentmundlak.expression.nodes import ELEMENTWISE, Node, Unit, apply, data, dot, leaves, parameter, sparse_columns
+from latentmundlak.sampling.general.symbolic import Translator
 from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import layout_of, log_prior
 from latentmundlak.sampling.program import Program, new_point

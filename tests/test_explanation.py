@@ -7,7 +7,8 @@ import pytest
 from helpers import grouped_data
 
 import latentmundlak as lm
-from latentmundlak import Prior, fitting
+from latentmundlak import Prior
+from latentmundlak.calls import fitting
 from latentmundlak.sampling.start import prepared_target
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import latentmundlak as lm
-from latentmundlak.graph import density
+from latentmundlak.collapse import density
 
 FIXTURES = Path(__file__).with_name("fixtures")
 THEN = json.loads((FIXTURES / "format-2.json").read_text())

@@ -10,8 +10,8 @@ from scipy import special, stats
 from test_closed_forms import FORMULA, LATENT, VALUES
 
 import latentmundlak as lm
-from latentmundlak.graph import blocks
-from latentmundlak.graph.numeric import Evaluator
+from latentmundlak.expression import blocks
+from latentmundlak.expression.numeric import Evaluator
 from latentmundlak.results import tree
 from latentmundlak.results.recovery import Recovery
 from latentmundlak.results.tree import dataset, labelled

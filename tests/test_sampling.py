@@ -24,7 +24,7 @@ from helpers import evaluate, grouped_data
 from scipy import special, stats
 
 import latentmundlak as lm
-from latentmundlak.adapter import THROUGH_NUMPY
+from latentmundlak.compat.adapter import THROUGH_NUMPY
 from latentmundlak.results import summary, tree
 from latentmundlak.sampling import interruption
 from latentmundlak.sampling.coordinates import unmixed

@@ -22,7 +22,7 @@ import xarray as xr
 from scipy.special import expit
 
 import latentmundlak as lm
-from latentmundlak import fitting
+from latentmundlak.calls import fitting
 from latentmundlak.results import tree
 from latentmundlak.storage import archive
 from latentmundlak.storage.values import Decoder, Encoder

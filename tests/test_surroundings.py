@@ -10,10 +10,9 @@ from helpers import grouped_data, posterior_at
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import latentmundlak as lm
-from latentmundlak import memory
-from latentmundlak.graph import threads
 from latentmundlak.studies import replication
 from latentmundlak.studies.running import Result
+from latentmundlak.support import memory, threads
 
 HOST, TWO_GB = str(2**63 - 4096), "2000000000\n"
 CONTROL_GROUPS = {

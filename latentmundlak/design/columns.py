@@ -14,13 +14,13 @@ from formulae import terms as formulae_terms
 from formulae.terms.call_resolver import LazyCall, LazyVariable
 from formulae.utils import get_interaction_matrix
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.names import check_no_r_vector, error_at
 from latentmundlak.design.sample import Rows, Sample, blamed_on, codes_among
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, has_latent, literal, parts, specials
 from latentmundlak.formula.terms import FormulaeTerm, expression_of, expressions_of
-from latentmundlak.memory import require_memory
+from latentmundlak.support.memory import require_memory
 
 MAX_BASIS = 2_000
 _CHUNK = 8_192

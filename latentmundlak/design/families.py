@@ -9,7 +9,7 @@ from bambi import Family
 from formulae.terms.call_resolver import LazyVariable
 from formulae.transforms import Proportion
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.frame import as_levels
 from latentmundlak.design.missing import selected_rows
 from latentmundlak.design.names import error_at

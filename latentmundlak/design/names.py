@@ -11,7 +11,7 @@ from formulae.terms.call_resolver import LazyCall, LazyVariable, get_function_fr
 from formulae.transforms import TRANSFORMS
 from scipy import special
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.arguments import python_spelling
 from latentmundlak.formula.calls import SPECIAL_NAMES, Lazy, Special, column_names, parts

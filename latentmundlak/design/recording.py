@@ -8,7 +8,7 @@ import pandas as pd
 from formulae.environment import Environment
 from formulae.terms.call_resolver import LazyCall, LazyValue
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.labels import label_text
 from latentmundlak.design.names import error_at, function_of
 from latentmundlak.design.sample import Rows

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.limits import bounds_of, censored_range, support_of
 from latentmundlak.design.names import error_at
 from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT, bare

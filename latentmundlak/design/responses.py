@@ -10,7 +10,7 @@ from bambi import Family
 from formulae.terms.call_resolver import LazyCall
 from formulae.transforms import Proportion
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.frame import as_numbers
 from latentmundlak.design.names import error_at, function_of
 from latentmundlak.design.recording import EXACT, UNWRITTEN, Recording, bare, recorded_column

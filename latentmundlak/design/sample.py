@@ -17,7 +17,7 @@ from latentmundlak.design.lags import previous_values
 from latentmundlak.design.names import check_no_r_vector, error_at
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, exact_text
-from latentmundlak.memory import require_memory
+from latentmundlak.support.memory import require_memory
 
 
 class Sample:

@@ -10,7 +10,7 @@ from formulae.environment import Environment
 from formulae.terms.call_resolver import LazyCall
 from formulae.transforms import BSpline, Center, Polynomial, Scale
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.assemble import Options, named_design, sample_of, variables_with
 from latentmundlak.design.intake import cleaned_columns
 from latentmundlak.design.names import function_of

@@ -10,8 +10,8 @@ from scipy import special as scipy_special
 
 from latentmundlak.design.names import error_at, function_of
 from latentmundlak.design.sample import Rows
+from latentmundlak.expression.nodes import ELEMENTWISE, Node, apply, constant, data, log
 from latentmundlak.formula.calls import Lazy, Special, parts
-from latentmundlak.graph.expression import ELEMENTWISE, Node, apply, constant, data, log
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "true_div", "**": "pow"}
 _FUNCTIONS: dict[Any, Callable[..., Node]] = {

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.expression.algebra import NotLinear, linear_form
+from latentmundlak.expression.nodes import ONE, ZERO, Given, Node, Unit, data, dot, effect, indicator, square
+from latentmundlak.expression.pooling import pooled_squares
 from latentmundlak.formula.calls import GroupKey, Special, specials
-from latentmundlak.graph.algebra import NotLinear, linear_form
-from latentmundlak.graph.expression import ONE, ZERO, Given, Node, Unit, data, dot, effect, indicator, square
-from latentmundlak.graph.pooling import pooled_squares
 
 if TYPE_CHECKING:
     from latentmundlak.graph.builder import Builder

@@ -16,9 +16,7 @@ import numpy as np
 from latentmundlak.design.records import Block, GroupTerm, Linear, Member, Variable
 from latentmundlak.design.responses import Measurements
 from latentmundlak.design.sample import Sample
-from latentmundlak.formula.calls import GroupKey, Special
-from latentmundlak.graph import autoregression, families, group_means, predictors, true_values
-from latentmundlak.graph.expression import (
+from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
     Given,
@@ -32,6 +30,8 @@ from latentmundlak.graph.expression import (
     sqrt,
     square,
 )
+from latentmundlak.formula.calls import GroupKey, Special
+from latentmundlak.graph import autoregression, families, group_means, predictors, true_values
 from latentmundlak.graph.parameters import GroupEffects, ParameterTable
 from latentmundlak.graph.units import Units
 

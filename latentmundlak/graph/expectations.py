@@ -6,8 +6,8 @@ import numpy as np
 
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import trials_of
+from latentmundlak.expression.nodes import Node, add_all, apply, data, square
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import Node, add_all, apply, data, square
 
 
 def _exp(value: Node) -> Node:

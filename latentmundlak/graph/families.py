@@ -10,10 +10,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.responses import Coding
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.expression import ONE, ZERO, Node, apply, common_unit, log, sqrt, square
+from latentmundlak.expression.nodes import ONE, ZERO, Node, apply, common_unit, log, sqrt, square
 
 # A family's parameters after their links. Probabilities of levels are lists.
 type Parameters = dict[str, Node | list[Node]]

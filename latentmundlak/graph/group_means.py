@@ -9,11 +9,11 @@ import numpy as np
 
 from latentmundlak.design.finite import member_counts
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.expression.algebra import group_sum
+from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, add_all, data, dot, effect, sqrt, square
+from latentmundlak.expression.pooling import pooled_squares
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph import families, true_values
-from latentmundlak.graph.algebra import group_sum
-from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, data, dot, effect, sqrt, square
-from latentmundlak.graph.pooling import pooled_squares
 
 if TYPE_CHECKING:
     from latentmundlak.graph.builder import Builder

@@ -13,11 +13,11 @@ from latentmundlak.design.groups import Grouping
 from latentmundlak.design.records import GroupTerm, Variable
 from latentmundlak.design.responses import Measurements
 from latentmundlak.design.sample import Sample
+from latentmundlak.expression.algebra import substitute
+from latentmundlak.expression.nodes import ONE, Node, square
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, exact_text, operands
-from latentmundlak.graph.algebra import substitute
 from latentmundlak.graph.autoregression import Piece
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import ONE, Node, square
 
 
 @dataclass(frozen=True)

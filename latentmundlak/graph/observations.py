@@ -9,11 +9,11 @@ from latentmundlak.design.limits import bounds_of, censored_range, support_of
 from latentmundlak.design.recording import EXACT
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import Measurements
+from latentmundlak.expression.nodes import ZERO, Node, Unit, add_all, data, indicator, leaves, sqrt, square
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph import true_values
 from latentmundlak.graph.autoregression import Piece
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import ZERO, Node, Unit, add_all, data, indicator, leaves, sqrt, square
 from latentmundlak.graph.families import Parameters, normal_density
 from latentmundlak.graph.tails import Law, Limits, recorded_density, weights_node
 

@@ -14,12 +14,12 @@ from latentmundlak.design.columns import LatentFactor, Term
 from latentmundlak.design.names import error_at
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.errors import ModelError
+from latentmundlak.expression.algebra import NotLinear, group_sum, linear_form
+from latentmundlak.expression.nodes import ONE, ZERO, Given, Node, add_all, data, dot, given, parameter, sqrt, square
+from latentmundlak.expression.pooling import pooled_squares
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, specials
 from latentmundlak.graph import group_means, true_values
-from latentmundlak.graph.algebra import NotLinear, group_sum, linear_form
 from latentmundlak.graph.arithmetic import expression_of
-from latentmundlak.graph.expression import ONE, ZERO, Given, Node, add_all, data, dot, given, parameter, sqrt, square
-from latentmundlak.graph.pooling import pooled_squares
 
 if TYPE_CHECKING:
     from latentmundlak.graph.builder import Builder

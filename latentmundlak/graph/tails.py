@@ -11,7 +11,7 @@ import numpy as np
 from latentmundlak.design.limits import Range
 from latentmundlak.design.recording import EXACT
 from latentmundlak.design.responses import Coding
-from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, apply, data, indicator, log, square
+from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, apply, data, indicator, log, square
 from latentmundlak.graph.families import EXACT_TAILS, Distribution, Parameters, log_density, weibull_log_hazard
 
 _DEEP = -30.0  # erfc underflows a little beyond this many sds

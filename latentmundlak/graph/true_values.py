@@ -11,7 +11,7 @@ from latentmundlak.design.limits import Range, bounds_of, censored_range, suppor
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import SUPPORT, Measurements
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.expression import ONE, ZERO, Choice, Node, apply, data, effect, indicator, log, sqrt, square
+from latentmundlak.expression.nodes import ONE, ZERO, Choice, Node, apply, data, effect, indicator, log, sqrt, square
 from latentmundlak.graph.families import normal_density
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from latentmundlak.design.limits import Range, support_of
-from latentmundlak.graph.expression import Given, Node, Unit, given
+from latentmundlak.expression.nodes import Given, Node, Unit, given
+from latentmundlak.expression.numeric import Evaluator, random_function
 from latentmundlak.graph.families import Distribution
-from latentmundlak.graph.numeric import Evaluator, random_function
 from latentmundlak.graph.tails import Law
 
 _TRIES = 8  # of drawing again, before the remaining values are found by inversion

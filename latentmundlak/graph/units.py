@@ -5,8 +5,8 @@ import numpy as np
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, listing
+from latentmundlak.expression.nodes import Node, Unit, data
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.graph.expression import Node, Unit, data
 
 
 class Units:

@@ -12,12 +12,12 @@ from typing import Any
 import bambi.interpret
 from bambi.interpret import Result
 
-from latentmundlak.arguments import require_flags
 from latentmundlak.interpret import labels, literal
 from latentmundlak.interpret.averages import averaging_arguments
 from latentmundlak.interpret.grids import binary_levels, step_for
 from latentmundlak.interpret.proxy import PlotProxy, Proxy
 from latentmundlak.model import Model
+from latentmundlak.support.arguments import require_flags
 
 __all__ = ["Result", "comparisons", "plot_comparisons", "plot_predictions", "plot_slopes", "predictions", "slopes"]
 

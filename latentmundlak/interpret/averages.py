@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from latentmundlak import adapter
-from latentmundlak.graph.pymc_model import OBS_DIM
+from latentmundlak.compat import adapter
 from latentmundlak.interpret.proxy import Proxy
+from latentmundlak.sampling.general.pymc_model import OBS_DIM
 
 
 def averaging_arguments(proxy: Proxy, given: dict[str, Any]) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from latentmundlak.expression.nodes import Node
 from latentmundlak.formula.calls import Special
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.expectations import mean_per_trial
-from latentmundlak.graph.expression import Node
 from latentmundlak.graph.families import Parameters
 from latentmundlak.graph.interventions import Intervened
 from latentmundlak.interpret.typical import Typical

@@ -9,10 +9,10 @@ import pandas as pd
 
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Design, Variable
+from latentmundlak.expression.algebra import group_sum, substitute
+from latentmundlak.expression.nodes import ZERO, Node, data, walk
 from latentmundlak.formula.calls import GroupKey, Special, exact_text
-from latentmundlak.graph.algebra import group_sum, substitute
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import ZERO, Node, data, walk
 from latentmundlak.graph.interventions import Intervention
 from latentmundlak.interpret.grids import group_keys, key_columns
 from latentmundlak.results.intervening import moves

@@ -6,7 +6,7 @@ import numbers
 import numpy as np
 from bambi import Prior
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.priors.kinds import SUPPORTS, Constant, has_hyperprior, parts_of
 from latentmundlak.priors.slots import Slot

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from bambi import Prior
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.priors.scales import WIDTH, Response, Scale

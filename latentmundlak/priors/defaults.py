@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from bambi import Prior
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.errors import ModelError
 from latentmundlak.priors.kinds import lkj

@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 from bambi import Prior
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.errors import ModelError
 
 # The range of each distribution that the sampler transforms by itself. Uniform's is in its arguments.

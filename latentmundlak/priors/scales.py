@@ -8,7 +8,7 @@ import numpy as np
 from bambi import Prior
 from scipy import special, stats
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.recording import LEFT, RIGHT
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.design.sample import Sample

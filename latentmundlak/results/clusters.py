@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from latentmundlak.collapse.sites import with_sites
+from latentmundlak.expression.blocks import over_draws
+from latentmundlak.expression.nodes import Node, leaves
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.graph.blocks import over_draws
-from latentmundlak.graph.expression import Node, leaves
-from latentmundlak.graph.sites import with_sites
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.groupings import nested_in

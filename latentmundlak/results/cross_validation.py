@@ -12,19 +12,17 @@ import xarray as xr
 from arviz_stats.utils import ELPDData
 from scipy.special import logsumexp
 
+from latentmundlak.collapse.density import Density, summed_over_choices
+from latentmundlak.collapse.sites import with_sites
 from latentmundlak.errors import ModelError
+from latentmundlak.expression.algebra import linear_form, substitute
+from latentmundlak.expression.blocks import over_draws
+from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, add_all, data, leaves, log, sqrt, square
+from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import GroupKey, column_names
-from latentmundlak.graph.algebra import linear_form, substitute
-from latentmundlak.graph.blocks import over_draws
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.density import Density, summed_over_choices
-from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, data, leaves, log, sqrt, square
 from latentmundlak.graph.families import normal_density
-from latentmundlak.graph.numeric import Evaluator, at_zero
 from latentmundlak.graph.observations import Observation
-from latentmundlak.graph.pymc_model import OBS_DIM
-from latentmundlak.graph.sites import with_sites
-from latentmundlak.memory import require_memory
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.groupings import grouping_named, nested_in
@@ -32,6 +30,8 @@ from latentmundlak.results.integration import at_modes, opened, separable
 from latentmundlak.results.quadrature import Quadrature
 from latentmundlak.results.scalars import scalar_names
 from latentmundlak.results.tree import dataset, labelled
+from latentmundlak.sampling.general.pymc_model import OBS_DIM
+from latentmundlak.support.memory import require_memory
 
 MOST_ROW_NODES = 700
 

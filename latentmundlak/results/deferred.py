@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from latentmundlak.collapse.density import collapsed, eliminated
+from latentmundlak.collapse.plan import Plan
 from latentmundlak.errors import ModelError
+from latentmundlak.expression.nodes import Node, leaves, walk
+from latentmundlak.expression.numeric import Supply
 from latentmundlak.graph.builder import Builder, Knowledge
-from latentmundlak.graph.density import collapsed, eliminated
-from latentmundlak.graph.expression import Node, leaves, walk
-from latentmundlak.graph.numeric import Supply
 from latentmundlak.graph.observations import Output, observation_of, outputs_of
 from latentmundlak.graph.parameters import ParameterTable
-from latentmundlak.graph.plan import Plan
 from latentmundlak.results.recovery import Recovery
 
 STATE_GROUP = "latent_state"

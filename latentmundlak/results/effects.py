@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from latentmundlak.arguments import require_choice, require_probability
 from latentmundlak.errors import ModelError
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.identified import identified
@@ -21,6 +20,7 @@ from latentmundlak.results.reliability import reliabilities
 from latentmundlak.results.robust import Robust
 from latentmundlak.results.scalars import UNBOUNDED, estimate
 from latentmundlak.results.table import Table
+from latentmundlak.support.arguments import require_choice, require_probability
 
 
 @dataclass(frozen=True)

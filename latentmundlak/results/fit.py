@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from latentmundlak.collapse.plan import Plan
 from latentmundlak.design.frame import relabelled
 from latentmundlak.errors import ModelError, listing, near_miss
-from latentmundlak.graph.expression import Node
+from latentmundlak.expression.nodes import Node
 from latentmundlak.graph.observations import Output
 from latentmundlak.graph.parameters import ParameterTable
-from latentmundlak.graph.plan import Plan
-from latentmundlak.memory import require_memory
 from latentmundlak.results.deferred import STATE_GROUP, Deferred
 from latentmundlak.results.tree import dataset, draws_along, output_variable
+from latentmundlak.support.memory import require_memory
 
 
 class Fit:

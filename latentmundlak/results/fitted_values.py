@@ -6,9 +6,9 @@ import numpy as np
 import pymc as pm
 from bambi import Prior
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.sample import Sample
-from latentmundlak.graph.expression import Node, leaves
+from latentmundlak.expression.nodes import Node, leaves
 from latentmundlak.graph.parameters import GroupEffects
 from latentmundlak.results.fit import Fit
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from latentmundlak.arguments import require
 from latentmundlak.design.records import Design
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.formula.calls import GroupKey
+from latentmundlak.support.arguments import require
 
 
 def groupings_of(design: Design) -> list[GroupKey]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentmundlak.arguments import require, require_probability
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.results import hypothesis_syntax
 from latentmundlak.results.effects import Effect, effect_draws, of_outcome
@@ -15,6 +14,7 @@ from latentmundlak.results.fit import Fit
 from latentmundlak.results.robust import Robust
 from latentmundlak.results.scalars import estimate, scalars_of
 from latentmundlak.results.table import Table
+from latentmundlak.support.arguments import require, require_probability
 
 
 def hypotheses_table(

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from latentmundlak.collapse.density import Density, Part, collapsed
+from latentmundlak.expression.algebra import substitute
+from latentmundlak.expression.nodes import Node, data, leaves, square
+from latentmundlak.expression.numeric import Evaluator, Supply, summed_to
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.graph.algebra import substitute
 from latentmundlak.graph.builder import Builder, Knowledge
-from latentmundlak.graph.density import Density, Part, collapsed
-from latentmundlak.graph.expression import Node, data, leaves, square
-from latentmundlak.graph.numeric import Evaluator, Supply, summed_to
 from latentmundlak.graph.observations import Observation, observation_of
 from latentmundlak.results.fit import Fit
 

@@ -8,10 +8,10 @@ from scipy import special
 
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.errors import ModelError
+from latentmundlak.expression.algebra import substitute
+from latentmundlak.expression.nodes import ZERO, Node, add_all, data, leaves, square
+from latentmundlak.expression.polynomials import simplified
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.graph.algebra import substitute
-from latentmundlak.graph.expression import ZERO, Node, add_all, data, leaves, square
-from latentmundlak.graph.polynomials import simplified
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages, without_lag

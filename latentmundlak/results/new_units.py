@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from latentmundlak.graph.blocks import over_draws
+from latentmundlak.collapse.density import Density, collapsed
+from latentmundlak.collapse.sites import with_sites
+from latentmundlak.expression.blocks import over_draws
+from latentmundlak.expression.nodes import Node, Unit, leaves, spread, walk
+from latentmundlak.expression.numeric import Evaluator, summed_to
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.density import Density, collapsed
-from latentmundlak.graph.expression import Node, Unit, leaves, spread, walk
-from latentmundlak.graph.numeric import Evaluator, summed_to
 from latentmundlak.graph.observations import observation_of
-from latentmundlak.graph.sites import with_sites
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.recovery import Recovery
 

@@ -12,20 +12,20 @@ from latentmundlak.design.recording_checks import check_recorded_values
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import trials_of
 from latentmundlak.errors import ModelError, near_miss
-from latentmundlak.graph.blocks import evaluate_in_blocks
+from latentmundlak.expression.blocks import evaluate_in_blocks
+from latentmundlak.expression.nodes import Node, data
+from latentmundlak.expression.numeric import Evaluator, random_function
 from latentmundlak.graph.builder import Builder, Knowledge
 from latentmundlak.graph.expectations import expectations
-from latentmundlak.graph.expression import Node, data
 from latentmundlak.graph.families import Distribution, Parameters
-from latentmundlak.graph.numeric import Evaluator, random_function
 from latentmundlak.graph.observations import observation_of
-from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.graph.truncated_draws import BoundedDraws
-from latentmundlak.memory import require_memory
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.new_units import conditioned
 from latentmundlak.results.tree import dataset, labelled
+from latentmundlak.sampling.general.pymc_model import OBS_DIM
+from latentmundlak.support.memory import require_memory
 
 _CHUNK_VALUES = 2**20
 # Keeps new groups independent of fitted ones when fit() and predict() get the same seed.

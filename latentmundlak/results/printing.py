@@ -2,7 +2,7 @@
 
 import textwrap
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.sample import Sample

@@ -7,11 +7,11 @@ import numpy as np
 from scipy import special, stats
 from scipy.stats import qmc
 
+from latentmundlak.collapse.density import Density
 from latentmundlak.design.groups import summing_matrix
-from latentmundlak.graph.blocks import select
-from latentmundlak.graph.density import Density
-from latentmundlak.graph.expression import Node, Unit, leaves, spread, walk
-from latentmundlak.graph.numeric import Evaluator, Supply, summed_to
+from latentmundlak.expression.blocks import select
+from latentmundlak.expression.nodes import Node, Unit, leaves, spread, walk
+from latentmundlak.expression.numeric import Evaluator, Supply, summed_to
 
 # By how many normals share a unit: the step of the stretched grid, and the nodes of the other rules.
 _STEPS = {1: 0.25, 2: 0.4, 3: 0.55}

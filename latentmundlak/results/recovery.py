@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from latentmundlak.graph.blocks import evaluate_in_blocks
-from latentmundlak.graph.density import Density
-from latentmundlak.graph.expression import Node
-from latentmundlak.graph.numeric import Evaluator, Supply, keyed_normals
+from latentmundlak.collapse.density import Density
+from latentmundlak.expression.blocks import evaluate_in_blocks
+from latentmundlak.expression.nodes import Node
+from latentmundlak.expression.numeric import Evaluator, Supply, keyed_normals
 from latentmundlak.graph.observations import Output
 
 

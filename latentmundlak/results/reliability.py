@@ -9,12 +9,12 @@ from scipy import sparse
 from latentmundlak.design.finite import member_counts
 from latentmundlak.design.groups import Grouping
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.expression.algebra import NotLinear, linear_form
+from latentmundlak.expression.blocks import select
+from latentmundlak.expression.nodes import ONE, ZERO, Node, add_all, leaves, square
+from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import GroupKey, Special
 from latentmundlak.graph import predictors
-from latentmundlak.graph.algebra import NotLinear, linear_form
-from latentmundlak.graph.blocks import select
-from latentmundlak.graph.expression import ONE, ZERO, Node, add_all, leaves, square
-from latentmundlak.graph.numeric import Evaluator, at_zero
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
-from latentmundlak.arguments import as_names
 from latentmundlak.errors import ModelError, listing, near_miss
+from latentmundlak.support.arguments import as_names
 
 INK, MUTED, FAINT = "#222222", "#6b6b6b", "#f3f3f3"
 # Okabe and Ito's palette, which stays distinct under colour blindness.

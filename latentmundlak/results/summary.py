@@ -10,11 +10,11 @@ import pandas as pd
 import xarray as xr
 from arviz_stats.base import array_stats
 
-from latentmundlak.arguments import require
 from latentmundlak.errors import ConvergenceWarning, listing
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.robust import Robust
 from latentmundlak.results.scalars import UNBOUNDED, scalar_names, scalars_of
+from latentmundlak.support.arguments import require
 
 MOST_RHAT = 1.015
 LEAST_ESS_PER_CHAIN = 100

@@ -10,15 +10,15 @@ import bambi
 import numpy as np
 import xarray as xr
 
+from latentmundlak.collapse.plan import Plan
 from latentmundlak.design.records import Variable
-from latentmundlak.graph.expression import Node, Unit
+from latentmundlak.expression.nodes import Node, Unit
 from latentmundlak.graph.observations import Output
 from latentmundlak.graph.parameters import FACTOR, ParameterTable
-from latentmundlak.graph.plan import Plan
-from latentmundlak.graph.pymc_model import OBS_DIM
 from latentmundlak.results.deferred import STATE_GROUP, state_of
 from latentmundlak.results.recovery import Recovery
 from latentmundlak.sampling.draws import RawDraws
+from latentmundlak.sampling.general.pymc_model import OBS_DIM
 
 # A variable with more values than this, over all draws, is made on request instead of stored.
 MOST_STORED = 25_000_000

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from latentmundlak.arguments import require_probability
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.levels import level_variances
 from latentmundlak.results.robust import Robust
 from latentmundlak.results.scalars import Bounds, estimate
 from latentmundlak.results.table import Table
+from latentmundlak.support.arguments import require_probability
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from functools import reduce
 import numpy as np
 from scipy import linalg
 
-from latentmundlak.graph.expression import ZERO, Node, Unit, data, parameter, square
+from latentmundlak.expression.evaluator.routes import Route, collect, in_lanes, known, setting, step, take, total
+from latentmundlak.expression.nodes import ZERO, Node, Unit, data, parameter, square
 from latentmundlak.sampling.couplings import Shear
-from latentmundlak.sampling.evaluator.routes import Route, collect, in_lanes, known, setting, step, take, total
 from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import PriorLayout
 

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from latentmundlak.design.records import Linear
-from latentmundlak.graph.algebra import NotLinear, linear_form
-from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import (
+from latentmundlak.expression.algebra import NotLinear, linear_form
+from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
     Node,
@@ -27,7 +26,8 @@ from latentmundlak.graph.expression import (
     sqrt,
     square,
 )
-from latentmundlak.graph.numeric import Evaluator, at_zero
+from latentmundlak.expression.numeric import Evaluator, at_zero
+from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.parameters import Parameter
 from latentmundlak.priors.kinds import has_hyperprior
 from latentmundlak.sampling.priors import PriorLayout

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xarray as xr
 
-from latentmundlak.graph.density import Density
+from latentmundlak.collapse.density import Density
 
 
 @dataclass

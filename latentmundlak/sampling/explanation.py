@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentmundlak.collapse.centring import partly_centred
+from latentmundlak.collapse.density import MOST_ELIMINATED, Density, Site, site_parts, standardised, without_choices
+from latentmundlak.collapse.plan import Plan
 from latentmundlak.errors import listing
-from latentmundlak.graph.centring import partly_centred
-from latentmundlak.graph.density import MOST_ELIMINATED, Density, Site, site_parts, standardised, without_choices
-from latentmundlak.graph.expression import Node, leaves, walk
-from latentmundlak.graph.plan import Plan
+from latentmundlak.expression.nodes import Node, leaves, walk
 from latentmundlak.sampling.coordinates import DIRECTIONS, MOST_DENSE
 from latentmundlak.sampling.priors import layout_of
 from latentmundlak.sampling.start import MOST_ROTATED, first_guess

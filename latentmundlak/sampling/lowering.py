@@ -5,8 +5,8 @@ from functools import cache, partial, reduce
 
 import numpy as np
 
-from latentmundlak.graph.expression import ELEMENTWISE, ONE, ZERO, Node, Unit, data, walk
-from latentmundlak.sampling.evaluator.routes import Route, collect, known, product, single, step, take, total
+from latentmundlak.expression.evaluator.routes import Route, collect, known, product, single, step, take, total
+from latentmundlak.expression.nodes import ELEMENTWISE, ONE, ZERO, Node, Unit, data, walk
 from latentmundlak.sampling.strata import Stratum, strata_of
 from latentmundlak.sampling.tracing import Untraceable, traced
 

@@ -14,16 +14,16 @@ from arviz_stats.base import array_stats
 from nutpie.compile_pymc import CompiledPyMCModel
 from threadpoolctl import ThreadpoolController
 
+from latentmundlak.collapse.plan import Plan
 from latentmundlak.errors import ModelError, listing
-from latentmundlak.graph.blocks import evaluate_in_blocks
-from latentmundlak.graph.plan import Plan
-from latentmundlak.graph.threads import SharedSetting
-from latentmundlak.memory import require_memory
+from latentmundlak.expression.blocks import evaluate_in_blocks
+from latentmundlak.expression.evaluator.machine import machine
 from latentmundlak.sampling.draws import RawDraws
-from latentmundlak.sampling.evaluator.machine import machine
 from latentmundlak.sampling.settings import Settings, nutpie_refusals
 from latentmundlak.sampling.start import prepared_target
 from latentmundlak.sampling.target import Target
+from latentmundlak.support.memory import require_memory
+from latentmundlak.support.threads import SharedSetting
 
 # Unless the user sets target_accept, a run with divergences is repeated at the next of these.
 TARGET_ACCEPTS = (0.85, 0.95, 0.99)

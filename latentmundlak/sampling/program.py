@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from latentmundlak.graph.expression import Node, Unit
-from latentmundlak.sampling.evaluator.derivatives import pulls_on
-from latentmundlak.sampling.evaluator.machine import machine
-from latentmundlak.sampling.evaluator.routes import Route, collect, single
-from latentmundlak.sampling.evaluator.tape import Tape
+from latentmundlak.expression.evaluator.derivatives import pulls_on
+from latentmundlak.expression.evaluator.machine import machine
+from latentmundlak.expression.evaluator.routes import Route, collect, single
+from latentmundlak.expression.evaluator.tape import Tape
+from latentmundlak.expression.nodes import Node, Unit
 
 
 def new_point(size: int) -> Node:

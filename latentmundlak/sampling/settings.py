@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from latentmundlak.arguments import (
+from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.support.arguments import (
     as_dict,
     require,
     require_count,
@@ -17,8 +18,7 @@ from latentmundlak.arguments import (
     require_keywords,
     require_probability,
 )
-from latentmundlak.errors import ModelError, near_miss
-from latentmundlak.graph.threads import usable_cores
+from latentmundlak.support.threads import usable_cores
 
 METHODS = ("blackjax", "laplace", "numpyro", "nutpie", "pymc", "vi")
 

@@ -10,11 +10,11 @@ import numpy as np
 from scipy import optimize
 from scipy.sparse.linalg import LinearOperator, cg
 
+from latentmundlak.collapse.density import site_parts, standardised, without_choices
+from latentmundlak.collapse.plan import Plan
+from latentmundlak.collapse.sites import with_sites
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.density import site_parts, standardised, without_choices
 from latentmundlak.graph.parameters import Parameter, ParameterTable
-from latentmundlak.graph.plan import Plan
-from latentmundlak.graph.sites import with_sites
 from latentmundlak.priors.kinds import has_hyperprior
 from latentmundlak.sampling.coordinates import DIRECTIONS, Coordinates, Stretch, Triangle, unmixed
 from latentmundlak.sampling.couplings import couplings_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from latentmundlak.graph.expression import Node, Unit, leaves, walk
+from latentmundlak.expression.nodes import Node, Unit, leaves, walk
 
 # Each stratum repeats the unit's instructions, so it must hold enough elements, and there must be work to save.
 _MOST_STRATA, _LEAST_ELEMENTS, _LEAST_OPERATIONS = 12, 48, 30

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from latentmundlak.collapse.centring import partly_centred
+from latentmundlak.collapse.density import Density
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.centring import partly_centred
-from latentmundlak.graph.density import Density
-from latentmundlak.graph.expression import Node, Unit, leaves
+from latentmundlak.expression.evaluator.routes import Route, collect, take, total
+from latentmundlak.expression.nodes import Node, Unit, leaves
 from latentmundlak.sampling.coordinates import Chart, Coordinates
-from latentmundlak.sampling.evaluator.routes import Route, collect, take, total
 from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import PriorLayout, log_prior
 from latentmundlak.sampling.program import Program, new_point

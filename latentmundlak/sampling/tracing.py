@@ -19,8 +19,8 @@ from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 
-from latentmundlak.graph.expression import ELEMENTWISE, Node, as_node
-from latentmundlak.sampling.evaluator.routes import step
+from latentmundlak.expression.evaluator.routes import step
+from latentmundlak.expression.nodes import ELEMENTWISE, Node, as_node
 
 
 class Untraceable(Exception):

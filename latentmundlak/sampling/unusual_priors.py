@@ -15,11 +15,11 @@ from pymc.model.transform.optimization import freeze_dims_and_data
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph import ancestors
 
-from latentmundlak.adapter import THROUGH_NUMPY
-from latentmundlak.graph.expression import ZERO, Node, as_node, parameter
-from latentmundlak.graph.numeric import Evaluator, at_zero
+from latentmundlak.compat.adapter import THROUGH_NUMPY
+from latentmundlak.expression.nodes import ZERO, Node, as_node, parameter
+from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.graph.parameters import Parameter, ParameterTable
-from latentmundlak.graph.pymc_model import along_first_axis, entry_names, random_variable
+from latentmundlak.sampling.general.pymc_model import along_first_axis, entry_names, random_variable
 from latentmundlak.sampling.tracing import Untraceable, followed
 
 _UNBOUNDED = (-np.inf, np.inf)

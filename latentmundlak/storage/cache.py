@@ -9,9 +9,9 @@ import xarray as xr
 
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, warn
-from latentmundlak.recipe import Recipe
 from latentmundlak.storage import archive, fits
 from latentmundlak.storage.fingerprint import DEFAULTS, Request, defaults_digest, fingerprint
+from latentmundlak.storage.recipe import Recipe
 from latentmundlak.storage.recipes import own_objects
 from latentmundlak.storage.trees import tree_from
 from latentmundlak.storage.values import Decoder

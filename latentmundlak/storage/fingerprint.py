@@ -14,10 +14,10 @@ import numpy as np
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import exact_text
-from latentmundlak.recipe import Recipe
 from latentmundlak.results.tree import VERSION
 from latentmundlak.sampling.settings import Settings
 from latentmundlak.storage import trust
+from latentmundlak.storage.recipe import Recipe
 from latentmundlak.storage.recipes import Named, RecipeEncoder, calls_of, functions_of, reduced
 
 _WITHOUT_EFFECT = frozenset({

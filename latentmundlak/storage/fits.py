@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from latentmundlak.arguments import as_dict
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError
-from latentmundlak.recipe import Recipe
 from latentmundlak.results.tree import VERSION
 from latentmundlak.storage import archive, migration, trust
 from latentmundlak.storage.fingerprint import fingerprint, own_values
+from latentmundlak.storage.recipe import Recipe
 from latentmundlak.storage.recipes import RecipeDecoder, RecipeEncoder, functions_of, missing_error, reduced
 from latentmundlak.storage.trees import tree_from, tree_parts
 from latentmundlak.storage.values import Encoder, NotData
+from latentmundlak.support.arguments import as_dict
 
 
 def save(

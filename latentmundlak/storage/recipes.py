@@ -9,7 +9,7 @@ from typing import Any
 from bambi import Family, Likelihood, Link, Prior
 from formulae.terms.call_resolver import LazyCall, LazyVariable
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.assemble import Options
 from latentmundlak.design.names import function_of
 from latentmundlak.design.recording import Recording
@@ -21,10 +21,10 @@ from latentmundlak.formula.containers import Formulas, ParameterFormula, Respons
 from latentmundlak.graph.parameters import Naming
 from latentmundlak.priors.addresses import PriorSetting
 from latentmundlak.priors.kinds import Bounded, Constant, PerLevel
-from latentmundlak.recipe import Recipe
 from latentmundlak.spec import model, terms
 from latentmundlak.storage import trust
 from latentmundlak.storage.archive import Arrays
+from latentmundlak.storage.recipe import Recipe
 from latentmundlak.storage.values import Decoder, Encoder, NotData
 
 _RECORDS: dict[str, Any] = {

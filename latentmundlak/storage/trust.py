@@ -13,12 +13,12 @@ from formulae.terms.call_resolver import LazyCall
 from formulae.transforms import TRANSFORMS
 from scipy import special
 
-from latentmundlak import adapter
+from latentmundlak.compat import adapter
 from latentmundlak.design.names import R_FUNCTIONS, environment, function_of
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import parts
 from latentmundlak.formula.description import ResponseSpec, describe
-from latentmundlak.recipe import Recipe, shadowed_specials
+from latentmundlak.storage.recipe import Recipe, shadowed_specials
 
 # None of these touches a file or calls an argument.
 _PURE_NUMPY = (

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from latentmundlak.arguments import as_dict, require, require_flags
 from latentmundlak.design.frame import as_pandas
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.model import Model
@@ -20,6 +19,7 @@ from latentmundlak.studies.progress import progress_bar
 from latentmundlak.studies.quantities import EFFECTS, FAILED, NOT_ESTIMATED, NUMBERS, empty_row, roles, rows_of
 from latentmundlak.studies.question import Question, mean_predictor
 from latentmundlak.studies.running import Result, run, split_options
+from latentmundlak.support.arguments import as_dict, require, require_flags
 
 COLUMNS = ["estimator", "quantity", *NUMBERS, "seconds", "scale", "status", "note"]
 _KINDS = ("effect", "slope", "intercept", "other")

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit
 
-from latentmundlak.arguments import require, require_choice, require_count
 from latentmundlak.errors import ModelError
+from latentmundlak.support.arguments import require, require_choice, require_count
 
 OUTCOME_FAMILIES = ("gaussian", "bernoulli", "poisson")
 EXPOSURE_FAMILIES = ("gaussian", "bernoulli")

@@ -6,7 +6,6 @@ from typing import Any
 
 import bambi
 
-from latentmundlak.arguments import as_dict
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.model import Model
@@ -14,6 +13,7 @@ from latentmundlak.priors.addresses import PriorSetting, addresses_of
 from latentmundlak.studies.ladder import RUNGS, Estimator, rung_names
 from latentmundlak.studies.quantities import roles
 from latentmundlak.studies.question import Question
+from latentmundlak.support.arguments import as_dict
 
 _OWN_KEYS = ("formula", "means", "priors")
 _CLASSES = ("common", "group_specific")

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentmundlak.arguments import require_flags
 from latentmundlak.errors import ModelError, warn
 from latentmundlak.results.table import Table
 from latentmundlak.studies import performance_plot
 from latentmundlak.studies.journal import Record
 from latentmundlak.studies.quantities import FAILED, NOT_CONVERGED, NUMBERS
+from latentmundlak.support.arguments import require_flags
 
 MEASURES = ("bias", "relative_bias", "rmse", "coverage", "width", "power")
 _ESTIMATES = ["estimator", "replication", "quantity", "truth", *NUMBERS, "seconds", "scale", "status", "note"]

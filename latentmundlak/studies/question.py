@@ -16,7 +16,7 @@ from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import GroupKey, exact_text
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.model import Model
-from latentmundlak.recipe import formulas_of
+from latentmundlak.storage.recipe import formulas_of
 
 
 @dataclass(eq=False)

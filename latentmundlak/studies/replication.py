@@ -14,9 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentmundlak.arguments import require, require_count, require_flags
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.threads import SharedSetting, bounded_cores
 from latentmundlak.model import Model
 from latentmundlak.results.tree import VERSION
 from latentmundlak.storage.fingerprint import digest
@@ -30,6 +28,8 @@ from latentmundlak.studies.question import Question
 from latentmundlak.studies.running import Result, run, split_options
 from latentmundlak.studies.truth import true_value, truth_of
 from latentmundlak.studies.workers import results_of
+from latentmundlak.support.arguments import require, require_count, require_flags
+from latentmundlak.support.threads import SharedSetting, bounded_cores
 
 _QUESTION = ("formula", "exposure", "group")
 

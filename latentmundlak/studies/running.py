@@ -8,14 +8,14 @@ from typing import Any
 
 import xarray as xr
 
-from latentmundlak.arguments import require_flags, require_keywords
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.threads import bounded_cores
 from latentmundlak.model import Model
 from latentmundlak.sampling.settings import SAMPLE_ARGUMENTS, settings_of
 from latentmundlak.studies.ladder import Estimator
 from latentmundlak.studies.quantities import FAILED, Row, empty_row, rows_of
 from latentmundlak.studies.question import Question
+from latentmundlak.support.arguments import require_flags, require_keywords
+from latentmundlak.support.threads import bounded_cores
 
 _FLAGS = {"collapse", "discard_tuned_samples", "include_response_params", "omit_offsets"}
 _MODEL_ARGUMENTS = set(inspect.signature(Model.__init__).parameters) - {"self", "formula", "data", "priors"}

@@ -10,12 +10,12 @@ import numpy as np
 from latentmundlak.design.records import Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError
-from latentmundlak.graph.algebra import linear_form, substitute
-from latentmundlak.graph.blocks import evaluate_in_blocks, select
+from latentmundlak.expression.algebra import linear_form, substitute
+from latentmundlak.expression.blocks import evaluate_in_blocks, select
+from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, add_all, common_unit, finer, leaves, parameter, spread
+from latentmundlak.expression.numeric import Evaluator
+from latentmundlak.expression.polynomials import expanded
 from latentmundlak.graph.builder import Builder, Knowledge
-from latentmundlak.graph.expression import ONE, ZERO, Node, Unit, add_all, common_unit, finer, leaves, parameter, spread
-from latentmundlak.graph.numeric import Evaluator
-from latentmundlak.graph.polynomials import expanded
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 

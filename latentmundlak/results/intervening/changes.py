@@ -8,13 +8,12 @@ from typing import Any
 
 from formulae.terms.call_resolver import LazyVariable
 
-from latentmundlak.arguments import as_dict
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Variable
 from latentmundlak.errors import ModelError
+from latentmundlak.expression.nodes import ONE, ZERO, data
 from latentmundlak.formula.calls import GroupKey, Lazy
 from latentmundlak.graph.expectations import expectations
-from latentmundlak.graph.expression import ONE, ZERO, data
 from latentmundlak.graph.interventions import Intervention
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages
@@ -23,6 +22,7 @@ from latentmundlak.results.intervening.means import KINDS, PER_SD, Mean, stated_
 from latentmundlak.results.intervening.moves import Move
 from latentmundlak.results.intervening.settings import held_at
 from latentmundlak.results.intervening.slopes import Slopes, Target, combined, size_of
+from latentmundlak.support.arguments import as_dict
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from scipy import linalg
 
 from latentmundlak.design.groups import summing_matrix
 from latentmundlak.design.records import Variable
+from latentmundlak.expression.nodes import ONE, Node, Unit, finer, spread
+from latentmundlak.expression.polynomials import assembled, expanded
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.graph.expression import ONE, Node, Unit, finer, spread
-from latentmundlak.graph.polynomials import assembled, expanded
 from latentmundlak.results.intervening.averages import Averages, row_weights
 
 

@@ -10,10 +10,10 @@ from formulae.terms.call_resolver import LazyCall, LazyVariable
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.design.sample import Sample
+from latentmundlak.expression.nodes import Node, add_all, data, parameter
 from latentmundlak.formula.calls import Lazy, Special
 from latentmundlak.formula.evaluation import BOXES
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import Node, add_all, data, parameter
 from latentmundlak.graph.interventions import Intervention, MovedSample
 from latentmundlak.results.intervening.moves import Move
 

@@ -11,9 +11,9 @@ from formulae.terms.call_resolver import LazyVariable
 from latentmundlak.design.columns import Term
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, listing
+from latentmundlak.expression.nodes import ZERO
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, has_latent, parts, specials
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import ZERO
 from latentmundlak.graph.interventions import Intervention, MovedSample
 from latentmundlak.results.intervening import followers, moves
 from latentmundlak.results.intervening.moves import Move

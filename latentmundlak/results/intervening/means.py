@@ -9,11 +9,11 @@ import numpy as np
 
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.expression.nodes import ONE, Node, data
+from latentmundlak.expression.polynomials import simplified
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, exact_text
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import ONE, Node, data
 from latentmundlak.graph.interventions import Intervened, Intervention
-from latentmundlak.graph.polynomials import simplified
 from latentmundlak.priors.addresses import brms_spelling
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.exposures import PER_UNIT, Contrast

@@ -12,9 +12,9 @@ from formulae.terms.call_resolver import LazyVariable
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError
+from latentmundlak.expression.nodes import Node, data, indicator
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, exact_text, operands
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import Node, data, indicator
 from latentmundlak.graph.interventions import Intervention, MovedSample
 from latentmundlak.graph.true_values import choice_values
 

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from latentmundlak.errors import ModelError
+from latentmundlak.expression.nodes import Node, data
 from latentmundlak.graph.expectations import expectations
-from latentmundlak.graph.expression import Node, data
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.changes import Change

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentmundlak.arguments import as_dict
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.errors import ModelError, listing, near_miss
+from latentmundlak.expression.nodes import Node
 from latentmundlak.formula.calls import Special, exact_text
 from latentmundlak.graph import predictors
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.expression import Node
 from latentmundlak.graph.interventions import Intervened, Intervention
 from latentmundlak.graph.true_values import choice_values
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.followers import followers_of, numbers_of
+from latentmundlak.support.arguments import as_dict
 
 
 def settable_terms(design: Design) -> dict[str, Special]:

@@ -12,14 +12,14 @@ import numpy as np
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.errors import ModelError, listing
+from latentmundlak.expression.algebra import linear_form, substitute
+from latentmundlak.expression.nodes import ONE, ZERO, Node, data
+from latentmundlak.expression.polynomials import simplified
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, exact_text, specials
 from latentmundlak.graph import predictors
-from latentmundlak.graph.algebra import linear_form, substitute
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.expectations import expectations
-from latentmundlak.graph.expression import ONE, ZERO, Node, data
 from latentmundlak.graph.interventions import Intervened, Intervention
-from latentmundlak.graph.polynomials import simplified
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.even import even_slopes

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from latentmundlak.arguments import require_count
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError
 from latentmundlak.priors.slots import Slot
@@ -18,6 +17,7 @@ from latentmundlak.results.scalars import UNBOUNDED, Bounds, Scalar, estimate, s
 from latentmundlak.results.summary import convergence_problems
 from latentmundlak.results.table import Table
 from latentmundlak.results.variances import components_of
+from latentmundlak.support.arguments import require_count
 
 _VARIATION = "Variation"
 _SCALES = {"response": "on the expected outcome", "standardized": "standardized by each level's SDs"}
@@ -172,7 +172,8 @@ def _note(subject: Subject) -> Iterator[str]:
     fit, outcome, sample = subject.fit, subject.fit.design.outcome, subject.fit.design.sample
     link = outcome.coding.family.link[outcome.parent].name
     family = outcome.coding.family.name.replace("_", " ")
-    yield f"Outcome: {subject.label(outcome.name)} ({family.capitalize() if len(family) > 1 else family} family, {link} link)."
+    family = family.capitalize() if len(family) > 1 else family
+    yield f"Outcome: {subject.label(outcome.name)} ({family} family, {link} link)."
     groups = " and ".join(
         f"{sample.grouping(key).size:,} groups ({subject.label(':'.join(key))})" for key in groupings_of(fit.design)
     )

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from formulae.terms.call_resolver import LazyVariable
 
-from latentmundlak.arguments import as_dict, as_names, require, require_probability
 from latentmundlak.design.columns import Term
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, listing, near_miss
@@ -18,6 +17,7 @@ from latentmundlak.results.effects import Effect, adjusted, effect_draws
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.robust import Robust, robust_by
 from latentmundlak.results.scalars import scalars_of
+from latentmundlak.support.arguments import as_dict, as_names, require, require_probability
 
 MINUS = "\N{MINUS SIGN}"
 _FEW_VARIABLES = 3

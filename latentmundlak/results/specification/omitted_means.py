@@ -8,16 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import chdtrc, expit
 
+from latentmundlak.collapse.density import collapsed
+from latentmundlak.collapse.sites import with_sites
 from latentmundlak.design.columns import Term
 from latentmundlak.design.full_device import without_means
 from latentmundlak.design.groups import summing_matrix
 from latentmundlak.design.moments import whitened
 from latentmundlak.design.records import Linear
+from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import LISTING_KINDS, GroupKey, column_names
-from latentmundlak.graph.density import collapsed
-from latentmundlak.graph.numeric import Evaluator, at_zero
 from latentmundlak.graph.predictors import term_columns
-from latentmundlak.graph.sites import with_sites
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.specification.finding import Finding
 

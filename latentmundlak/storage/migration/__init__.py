@@ -6,9 +6,9 @@ from typing import Any
 
 import xarray as xr
 
-from latentmundlak.recipe import Recipe, shadowed_specials
 from latentmundlak.storage.archive import Arrays
 from latentmundlak.storage.migration import designs, draws, meanings, priors
+from latentmundlak.storage.recipe import Recipe, shadowed_specials
 from latentmundlak.storage.recipes import RecipeDecoder
 
 

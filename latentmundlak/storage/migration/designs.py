@@ -19,10 +19,10 @@ from latentmundlak.design.records import Design, Variable
 from latentmundlak.formula.calls import exact_text
 from latentmundlak.formula.description import describe
 from latentmundlak.formula.variables import variables_of
-from latentmundlak.recipe import Recipe, shadowed_specials
 from latentmundlak.spec.model import SubModel
 from latentmundlak.spec.terms import Alone, Generated, GroupKey, Mean, Origin
 from latentmundlak.storage.migration.meanings import coding_as_then
+from latentmundlak.storage.recipe import Recipe, shadowed_specials
 
 
 def design_as_then(recipe: Recipe, idata: xr.DataTree, rules: int) -> Design:

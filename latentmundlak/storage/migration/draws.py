@@ -3,11 +3,11 @@
 import numpy as np
 import xarray as xr
 
+from latentmundlak.collapse import density as passes
+from latentmundlak.collapse.density import Density, Site
+from latentmundlak.collapse.plan import Plan
 from latentmundlak.design.records import Design
-from latentmundlak.graph import density as passes
-from latentmundlak.graph.density import Density, Site
 from latentmundlak.graph.parameters import Naming, ParameterTable
-from latentmundlak.graph.plan import Plan
 from latentmundlak.priors.slots import Slot
 from latentmundlak.results.deferred import STATE_GROUP, state_of
 from latentmundlak.results.fit import Fit

@@ -8,7 +8,7 @@ from latentmundlak.design.records import Design, Variable
 from latentmundlak.priors.defaults import observed_values, per_column, replace_infinite_scales
 from latentmundlak.priors.resolve import resolve_priors
 from latentmundlak.priors.slots import Slot
-from latentmundlak.recipe import Recipe
+from latentmundlak.storage.recipe import Recipe
 
 _LATENT_LOGIT_SCALE = 5.0
 

@@ -1,0 +1,1 @@
+"""What keeps programs for Bambi working: its private parts, views, aliases, backend and old spellings."""

@@ -1,0 +1,1 @@
+"""The expression language: its nodes, their algebra and their evaluation."""

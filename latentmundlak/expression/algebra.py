@@ -1,0 +1,229 @@
+"""Rewriting expressions: linear forms, sums over groups and substitution."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from latentmundlak.design.groups import summing_matrix
+from latentmundlak.expression.nodes import (
+    ELEMENTWISE,
+    ONE,
+    ZERO,
+    Node,
+    Unit,
+    add_all,
+    apply,
+    common_unit,
+    data,
+    plain_dot,
+    scalar_dot,
+    shared,
+    spread,
+    walk,
+)
+
+# Each variable's coefficient. The key ONE holds the part that is free of variables.
+type LinearForm = dict[Node, Node]
+
+# Each pattern of gaps repeats the graph, so splitting by them pays only with many rows.
+_MOST_PATTERNS, _LEAST_ROWS_PER_PATTERN = 4, 1000
+
+
+class NotLinear(Exception):
+    """An expression has no linear form in the variables asked for."""
+
+
+def _refuse_product(first: Node, second: Node) -> Node:
+    raise NotLinear
+
+
+def linear_form(
+    root: Node,
+    is_variable: Callable[[Node], bool],
+    product: Callable[[Node, Node], Node] = _refuse_product,
+    descend: Callable[[Node], bool] | None = None,
+) -> LinearForm:
+    """`root` as a sum of coefficient times variable. `product` may turn two variables into one."""
+    forms: dict[Node, LinearForm] = {}
+    for node in walk([root], descend):
+        if is_variable(node):
+            forms[node] = {node: ONE}
+        elif any(arg in forms for arg in node.args):
+            forms[node] = _combined(node, [forms.get(arg, {ONE: arg}) for arg in node.args], product)
+    return forms.get(root, {ONE: root})
+
+
+def _combined(node: Node, operands: list[LinearForm], product: Callable[[Node, Node], Node]) -> LinearForm:
+    first, last = operands[0], operands[-1]
+    match node.op:
+        case "add" | "sub":
+            return {key: apply(node.op, first.get(key, ZERO), last.get(key, ZERO)) for key in first | last}
+        case "neg":
+            return {key: -coefficient for key, coefficient in first.items()}
+        case "true_div" if list(last) == [ONE]:
+            return {key: coefficient / last[ONE] for key, coefficient in first.items()}
+        case "mul":
+            result: LinearForm = {}
+            for left, left_coefficient in first.items():
+                for right, right_coefficient in last.items():
+                    key = right if left is ONE else left if right is ONE else product(left, right)
+                    result[key] = result.get(key, ZERO) + left_coefficient * right_coefficient
+            return result
+    raise NotLinear
+
+
+def assembled(form: LinearForm) -> Node:
+    return add_all(coefficient * variable for variable, coefficient in form.items())
+
+
+def group_sum(node: Node, source: Unit, target: Unit | None) -> Node:
+    """The sum over the elements of `source` in each element of `target`, or over all of them.
+
+    Whatever is linear in the data is summed now, so that evaluating it no longer visits `source`.
+    """
+    if source is target or node is ZERO:
+        return node
+    with suppress(NotLinear):
+        return _summed_now(node, source, target, None if target is None else source.parents[target])
+    if cases := _by_masks(node, source, partial(_varies, target)):
+        return add_all(group_sum(case, source, target) for case in cases)
+    if target is not None:
+        with suppress(NotLinear):
+            return _by_crossed(node, source, target)
+    return _summed_later(node, source, target)
+
+
+def _varies(target: Unit | None, node: Node) -> bool:
+    return node.unit is not None and not (target is not None and target.is_within(node.unit))
+
+
+def _summed_now(node: Node, source: Unit, target: Unit | None, codes: np.ndarray | None) -> Node:
+    varies = partial(_varies, target)
+
+    def is_column(part: Node) -> bool:
+        if varies(part) and part.op not in ("data", "dot", *ELEMENTWISE):
+            raise NotLinear
+        return varies(part) and not part.args
+
+    form = linear_form(node, is_column, _column_product, descend=varies)
+    if any(map(varies, form.values())):
+        raise NotLinear
+    return add_all(weight * _summed_column(column, source, target, codes) for column, weight in form.items())
+
+
+def _summed_later(node: Node, source: Unit, target: Unit | None) -> Node:
+    return shared(("sum", node.serial, source, target), lambda: Node("sum", (node,), target, source))
+
+
+def _by_crossed(node: Node, source: Unit, target: Unit) -> Node:
+    """Sums the effects of crossed groups apart from the rest, once for each pair of groups that meet."""
+
+    def is_crossed(part: Node) -> bool:
+        return part.op in ("effect", "given") and _varies(target, part) and not part.home.is_within(target)
+
+    form = linear_form(node, is_crossed, descend=partial(_varies, target))
+    if list(form) == [ONE]:
+        raise NotLinear
+    rest = group_sum(form.pop(ONE, ZERO), source, target)
+    return add_all([rest, *(_crossed_sum(weight, unknown, source, target) for unknown, weight in form.items())])
+
+
+def _crossed_sum(coefficient: Node, unknown: Node, source: Unit, target: Unit) -> Node:
+    cells, codes = _cells(source, target, unknown.home)
+    if 2 * cells.size <= source.size:
+        with suppress(NotLinear):
+            return _summed_later(_summed_now(coefficient, source, cells, codes) * unknown, cells, target)
+    return _summed_later(coefficient * unknown, source, target)
+
+
+def _cells(source: Unit, first: Unit, second: Unit) -> tuple[Unit, np.ndarray]:
+    """The pairs of groups that occur, and each element's pair."""
+    if (first, second) not in source.crossings:
+        pairs = source.parents[first] * second.size + source.parents[second]
+        _, examples, codes = np.unique(pairs, return_index=True, return_inverse=True)
+        coarser = [unit for unit in source.parents if first.is_within(unit) or second.is_within(unit)]
+        parents = {unit: source.parents[unit][examples] for unit in coarser}
+        source.crossings[first, second] = Unit("cells", len(examples), parents, source.relatives), codes
+    return source.crossings[first, second]
+
+
+def _by_masks(node: Node, source: Unit, varies: Callable[[Node], bool]) -> list[Node]:
+    """One summand per pattern of gaps, if a few masks are all that keeps the node from being linear in the data."""
+    inside = [part for part in walk([node], varies) if varies(part)]
+    curved = [part for part in inside if part.args and part.op not in ("add", "sub", "neg", "mul")]
+    curved = [part.args[-1] if part.op == "true_div" else part for part in curved]
+    masks = [part for part in walk(curved, varies) if varies(part) and part.op not in ELEMENTWISE]
+    if not 0 < len(masks) < 32 or not all(m.op == "data" and np.isin(m.payload, (0, 1)).all() for m in masks):
+        return []
+    codes = sum(spread(mask.payload, mask.unit, source).astype(int) << bit for bit, mask in enumerate(masks))
+    patterns = np.unique(codes)
+    if len(patterns) > min(_MOST_PATTERNS, source.size // _LEAST_ROWS_PER_PATTERN):
+        return []
+    return [
+        shared(("pattern", pattern, source, *(mask.serial for mask in masks)), partial(data, codes == pattern, source))
+        * substitute([node], {mask: ONE if pattern >> bit & 1 else ZERO for bit, mask in enumerate(masks)})[0]
+        for pattern in patterns.tolist()
+    ]
+
+
+def _column_product(first: Node, second: Node) -> Node:
+    if first.op == second.op == "data":
+        return first * second
+    if first.op == second.op:
+        raise NotLinear
+    weights, columns = (first, second) if second.op == "dot" else (second, first)
+
+    def weighted() -> Node:
+        unit = common_unit([first, second])
+        assert unit is not None
+        matrix = spread(columns.payload[0], columns.unit, unit) * spread(weights.payload, weights.unit, unit)[:, None]
+        return plain_dot(matrix, columns.payload[1], unit)
+
+    return shared(("weighted", weights.serial, columns.serial), weighted)
+
+
+def _summed_column(column: Node, source: Unit, target: Unit | None, codes: np.ndarray | None) -> Node:
+    def summed() -> Node:
+        if column.op != "dot":
+            values = np.broadcast_to(spread(column.payload, column.unit, source), source.size)
+            if target is None or codes is None:
+                return data(values.sum())
+            return data(np.bincount(codes, values, target.size), target, column.is_value)
+        matrix, positions = spread(column.payload[0], column.unit, source), column.payload[1]
+        if target is None or codes is None:
+            return scalar_dot(matrix.sum(axis=0), positions)
+        return plain_dot(summing_matrix(codes, target.size) @ matrix, positions, target)
+
+    return shared(("summed", column.serial, source, target), summed)
+
+
+def flattened(node: Node) -> Node:
+    """The same value with one coefficient per column or normal, and the coarser parts added up first."""
+
+    def is_variable(part: Node) -> bool:
+        return part.unit is not None and (part.is_value or part.op not in ("data", *ELEMENTWISE))
+
+    try:
+        form = linear_form(node, is_variable, descend=lambda part: not is_variable(part))
+    except NotLinear:
+        return node
+    parts = [coefficient * variable for variable, coefficient in form.items()]
+    return add_all(sorted(parts, key=lambda part: part.unit.size if part.unit else 0))
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The roots with each key replaced by its value. The values are not searched in turn."""
+    roots, done = list(roots), dict(replacements)
+    for node in walk(roots, lambda part: part not in replacements):
+        if node in done or not any(arg in done for arg in node.args):
+            continue
+        args = tuple(done.get(arg, arg) for arg in node.args)
+        if node.op == "sum":
+            done[node] = group_sum(args[0], node.payload, node.unit)
+        elif node.op in ELEMENTWISE:
+            done[node] = apply(node.op, *args)
+        else:
+            done[node] = Node(node.op, args, common_unit(args), node.payload)
+    return [done.get(root, root) for root in roots]

@@ -1,0 +1,193 @@
+"""An expression as a table of instructions for the machine."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from latentmundlak.expression.evaluator.emit import LANES
+from latentmundlak.expression.evaluator.machine import (
+    BLOCK,
+    BY_BLOCK,
+    CALLS,
+    IN_WORKSPACE,
+    IS_VECTOR,
+    NUMBERS,
+    WIDTH,
+    WORDS,
+    machine,
+)
+from latentmundlak.expression.evaluator.routes import Route, in_lanes, padded
+from latentmundlak.expression.nodes import ONE, Node, Unit, constant, walk
+
+_FIXED = ("constant", "data", "setting")
+# An operation and the side on which a product stands, as one instruction.
+_WITH_PRODUCT = {("add", 0): "mul add", ("add", 1): "mul add", ("sub", 0): "mul sub", ("sub", 1): "sub mul"}
+_WITH_PRODUCT |= {("mul", 0): "mul mul", ("mul", 1): "mul mul"}
+
+
+def _size(unit: Unit | None) -> int:
+    return 1 if unit is None else unit.size
+
+
+def _for_machine(output: Node) -> Node:
+    """With the machine's own steps in place of some operations, and each product that is used once inside its user."""
+    order = list(walk([output]))
+    uses, new, decays = Counter(arg for node in order for arg in node.args), dict[Node, Node](), dict[Node, Node]()
+
+    def softened(op: str, x: Node, unit: Unit | None) -> Node:
+        return Node(op, (x, decays.setdefault(x, Node("decay", (x,), unit))), unit)
+
+    for node in order:
+        op, args, unit = node.op, tuple(new[arg] for arg in node.args), node.unit
+        sides = [k for k, arg in enumerate(args) if arg.op == "mul" and arg.unit is unit and uses[node.args[k]] == 1]
+        if op in ("softplus", "sigmoid"):
+            new[node] = softened(op, args[0], unit)
+        elif op == "logaddexp":
+            gap = Node("switch", (Node("eq", args, unit), constant(0), Node("sub", args, unit)), unit)
+            rest = Node("softplus", (constant(0), Node("decay", (gap,), unit)), unit)
+            new[node] = Node("add", (Node("maximum", args, unit), rest), unit)
+        elif op == "put" and node.payload.places is None:
+            new[node] = Node(op, args[0].args if sides else (*args, ONE), unit, node.payload)
+        elif sides and (op, sides[0]) in _WITH_PRODUCT:
+            new[node] = Node(_WITH_PRODUCT[op, sides[0]], (*args[sides[0]].args, args[1 - sides[0]]), unit)
+        else:
+            new[node] = Node(op, args, unit, node.payload) if args else node
+    return new[output]
+
+
+def _loops(order: list[Node]) -> list[list[Node]]:
+    """Each sum is done as early as it can be, and all else only when it is needed.
+
+    So the rows are usually visited once, for the density and the gradient together, and nothing is stored per row.
+    """
+
+    def wait(node: Node, arg: Node) -> bool:
+        return node.op != "collect" and (node.op == "take" or arg.op == "collect" or arg.unit is not node.unit)
+
+    phases: dict[Node, int] = {}
+    for node in order:
+        phases[node] = max((phases[arg] + wait(node, arg) for arg in node.args if arg.args), default=0)
+    latest: dict[Node, int] = {}
+    for node in reversed(order):
+        if node.op not in ("put", "collect"):
+            phases[node] = latest.get(node, 0)
+        for arg in node.args:
+            needed = phases[node] - wait(node, arg)
+            latest[arg] = min(latest.get(arg, needed), needed)
+    loops = defaultdict(list)
+    for node in order:
+        if node.args and node.op != "collect":
+            loops[phases[node], node.unit].append(node)
+    return [loops[key] for key in sorted(loops, key=lambda key: key[0])]
+
+
+class Tape:
+    """Computes `output`, which is a `collect`, from `point`. `address` is that of its header."""
+
+    def __init__(self, output: Node, point: Node) -> None:
+        output = _for_machine(output)
+        order = list(walk([output]))
+        self._arrays: dict[object, np.ndarray] = {}  # the tape holds their addresses, so they must live as long
+        self._operands: dict[Node, int] = {}
+        self._spare: dict[int, list[int]] = defaultdict(list)
+        self._length = 0
+        self._place_fixed(node for node in order if node.op in _FIXED)
+        sums = [node for node in order if node.op == "collect"]
+        for node in (point, *sums):
+            # The lanes past a vector's end have a place of their own to be scattered to.
+            self._place(node, self._reserve(8 * padded(_size(node.unit)) + WIDTH * bool(node.unit)), is_whole=True)
+        self._targets = {put: node for node in sums for put in node.args}
+        cleared, loops = self._length, _loops(order)
+        self._instructions = np.array(self._written(loops), dtype=np.int64)
+        lengths = np.array([len(loop) for loop in loops])
+        starts = self._instructions.ctypes.data + 8 * WORDS * (np.cumsum(lengths) - lengths)
+        sizes = [_size(loop[0].unit) for loop in loops]
+        entries = np.column_stack([starts, lengths, sizes]).ravel()
+        self._header = np.array([self._length, cleared, self._whole(output) & ~7, len(loops), *entries], dtype=np.int64)
+        self.address = self._header.ctypes.data
+        self.work = int(lengths @ np.maximum(sizes, LANES)) + sum(array.size for array in self._arrays.values())
+
+    def _place_fixed(self, nodes: Iterable[Node]) -> None:
+        scalars = []
+        for node in nodes:
+            if node.unit is None:
+                scalars.append(node)
+            else:
+                self._arrays[node] = node.payload if node.op == "setting" else in_lanes(node.payload)
+                self._operands[node] = self._arrays[node].ctypes.data | BY_BLOCK | IS_VECTOR
+        self._arrays[None] = in_lanes(np.repeat([float(node.payload) for node in scalars], LANES))
+        first = self._arrays[None].ctypes.data
+        self._operands |= {node: first + WIDTH * index for index, node in enumerate(scalars)}
+
+    def _reserve(self, size: int) -> int:
+        if self._spare[size]:
+            return self._spare[size].pop()
+        self._length += size
+        return self._length - size
+
+    def _place(self, node: Node, offset: int, is_whole: bool) -> None:
+        flags = 0 if node.unit is None else IS_VECTOR | BY_BLOCK * is_whole
+        self._operands[node] = offset | IN_WORKSPACE | flags
+
+    def _whole(self, node: Node) -> int:
+        return self._operands[node] & ~BY_BLOCK
+
+    def _written(self, loops: list[list[Node]]) -> list[list[int]]:
+        """The instructions. A value that stays within its loop needs room for one block, and all room is used again."""
+        last_user = {arg: node for loop in loops for node in loop for arg in node.args}
+        loop_of = {node: number for number, loop in enumerate(loops) for node in loop}
+        instructions, rooms = [], dict[Node, tuple[int, int]]()
+        for number, loop in enumerate(loops):
+            read_to_the_end: list[tuple[int, int]] = []
+            for node in loop:
+                for arg in node.args:
+                    if last_user[arg] is node and arg in rooms:
+                        size, offset = room = rooms.pop(arg)
+                        self._spare[size].append(offset) if loop_of[arg] == number else read_to_the_end.append(room)
+                if node.op != "put":
+                    is_whole = loop_of[last_user[node]] != number
+                    size = 8 * padded(_size(node.unit) if is_whole else min(_size(node.unit), BLOCK))
+                    rooms[node] = size, self._reserve(size)
+                    self._place(node, rooms[node][1], is_whole)
+                name, *words = self._instruction(node)
+                instructions.append([NUMBERS[name], *words, *[0] * (WORDS - 1 - len(words))])
+            for size, offset in read_to_the_end:
+                self._spare[size].append(offset)
+        return instructions
+
+    def _instruction(self, node: Node) -> tuple[Any, ...]:
+        """Its name, its result and its operands."""
+        operands = [self._operands[arg] for arg in node.args]
+        if node.op == "put":
+            target = self._targets[node]
+            if node.payload.places is None:
+                return "inner", self._operands[target], *operands
+            kind, far, *rest = self._along(node.payload, target, is_written=True)
+            return ("project_back", "poke", "increase", "scatter")[kind], far, *operands, *rest
+        if node.op == "take":
+            kind, *rest = self._along(node.payload, node.args[0], is_written=False)
+            return ("project", "pick", "copy", "gather")[kind], self._operands[node], *rest
+        if node.op not in CALLS:
+            return node.op, self._operands[node], *operands
+        name = node.op if node.op in NUMBERS else f"call {len(operands)}"
+        return name, self._operands[node], *operands, machine().function_address(node.op)
+
+    def _along(self, route: Route, far: Node, is_written: bool) -> tuple[int, ...]:
+        """Whether it goes by columns, to one place, to a run or to any places; then the operands that say where."""
+        assert route.places is not None
+        if route.columns is not None:
+            self._arrays[id(route.columns)] = route.columns
+            places = self._arrays.setdefault(route, route.places.astype(np.int64)).ctypes.data
+            columns = route.columns.ctypes.data | BY_BLOCK
+            return 0, self._whole(far), places, columns, len(route.places), 8 * route.columns.shape[1]
+        if route.start is not None:
+            return (
+                (1, self._whole(far) + 8 * route.start)
+                if route.unit is None
+                else (2, self._operands[far] + 8 * route.start)
+            )
+        if (route, is_written) not in self._arrays:
+            self._arrays[route, is_written] = in_lanes(route.places, padded(far.home.size) if is_written else 0)
+        return 3, self._whole(far), self._arrays[route, is_written].ctypes.data | BY_BLOCK

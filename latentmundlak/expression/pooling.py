@@ -1,0 +1,125 @@
+"""Sufficient statistics: totals over many rows or groups, rewritten over a few classes of alike ones."""
+
+import numpy as np
+import pandas as pd
+
+from latentmundlak.expression.algebra import NotLinear, group_sum, linear_form, substitute
+from latentmundlak.expression.nodes import (
+    ELEMENTWISE,
+    SPARSE_COST,
+    Node,
+    Unit,
+    add_all,
+    data,
+    plain_dot,
+    sparse_columns,
+    spread,
+    square,
+    walk,
+)
+
+# Pooling pays when there are at least this many elements to a class.
+_LEAST_CLASS_SIZE = 3
+_LEAST_COMPACTED, _ROUNDING = 24, 1e-14  # rows of a factor; a share of its largest singular value
+
+
+def pooled_total(node: Node, unit: Unit) -> Node:
+    """The sum of `node` over `unit`."""
+    found = classes_of([node], unit)
+    if found is None:
+        return group_sum(node, unit, None)
+    classes, codes, (pooled,) = found
+    return group_sum(data(np.bincount(codes), classes) * pooled, classes, None)
+
+
+def pooled_squares(residual: Node, weight: Node, unit: Unit) -> Node:
+    """The sum of weight * residual**2 over `unit`.
+
+    Within a class the residual is one linear combination of data columns, so a QR factor of those
+    columns can stand in for them.
+    """
+    in_weight = set(walk([weight]))
+    try:
+        form = linear_form(
+            residual,
+            lambda node: node.op == "dot" or (node.is_value and node not in in_weight),
+            descend=lambda node: node.op != "sum",
+        )
+    except NotLinear:
+        form = {}
+    found = classes_of([weight, *form.values()], unit) if form else None
+    if found is None or _is_cheaper_as_it_is([column.payload[0] for column in form if column.op == "dot"], found[1]):
+        return Node("sum", (weight * square(residual),), None, unit)
+    classes, codes, (pooled_weight, *coefficients) = found
+    blocks = [_columns_of(column, unit) for column in form]
+    factor, owners = _stacked_factors(np.hstack(blocks), codes)
+    rows = Unit("pooled rows", len(factor), {classes: owners} | {u: c[owners] for u, c in classes.parents.items()})
+    pieces = np.split(factor, np.cumsum([block.shape[1] for block in blocks])[:-1], axis=1)
+    pooled_residual = add_all(
+        coefficient * (plain_dot(piece, column.payload[1], rows) if column.op == "dot" else data(piece[:, 0], rows))
+        for column, coefficient, piece in zip(form, coefficients, pieces, strict=True)
+    )
+    return Node("sum", (pooled_weight * square(pooled_residual),), None, rows)
+
+
+def classes_of(roots: list[Node], unit: Unit) -> tuple[Unit, np.ndarray, list[Node]] | None:
+    """The classes of elements on which all the roots agree, each element's class, and the roots by class."""
+    inputs = [
+        node
+        for node in walk(roots, lambda node: node.op in ELEMENTWISE)
+        if node.unit is not None and node.op not in ELEMENTWISE
+    ]
+    sources = {node.unit: None for node in inputs if node.op != "data" and node.unit is not None}
+    if unit in sources or len(sources) > 1:
+        return None
+    columns = [node for node in inputs if node.op == "data"]
+    codes = np.zeros(unit.size, dtype=np.intp)
+    for key in [*(unit.parents[source] for source in sources), *(spread(c.payload, c.unit, unit) for c in columns)]:
+        key_codes, distinct = pd.factorize(key)
+        codes = pd.factorize(codes * len(distinct) + key_codes)[0]
+        if (codes.max() + 1) * _LEAST_CLASS_SIZE > unit.size:
+            return None
+    examples = np.zeros(codes.max() + 1, dtype=np.intp)
+    examples[codes] = np.arange(unit.size)
+    coarser = [parent for source in sources for parent in (source, *source.parents) if parent in unit.parents]
+    classes = Unit("classes", len(examples), {parent: unit.parents[parent][examples] for parent in coarser})
+    by_class = {column: data(spread(column.payload, column.unit, unit)[examples], classes) for column in columns}
+    # What is not elementwise keeps its own inputs.
+    by_class |= {node: node for node in walk(roots) if node.op == "sum"}
+    return classes, codes, substitute(roots, by_class)
+
+
+def _columns_of(column: Node, unit: Unit) -> np.ndarray:
+    if column.op == "dot":
+        return spread(column.payload[0], column.unit, unit)
+    return np.broadcast_to(spread(column.payload, column.unit, unit), unit.size)[:, None]
+
+
+def _is_cheaper_as_it_is(matrices: list[np.ndarray], codes: np.ndarray) -> bool:
+    """The columns of a large factor are nearly all zeros, and their QR factor is not."""
+    wide = [matrix for matrix in matrices if matrix.shape[1] > SPARSE_COST and sparse_columns(matrix).any()]
+    entries, width = sum(map(np.count_nonzero, wide)), sum(matrix.shape[1] for matrix in wide)
+    return bool(SPARSE_COST * (entries + len(codes)) < 2 * width * np.minimum(np.bincount(codes), width).sum())
+
+
+def _stacked_factors(matrix: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The R factor of each class's rows, stacked, and the class of each row of the stack."""
+    sizes = np.bincount(codes)
+    order, starts = np.argsort(codes, kind="stable"), np.cumsum(sizes) - sizes
+    factors, owners = [], []
+    for size in np.unique(sizes):
+        members = np.flatnonzero(sizes == size)
+        block = matrix[None] if len(sizes) == 1 else matrix[order[starts[members, None] + np.arange(size)]]
+        factor, is_needed = _compacted(np.linalg.qr(block, mode="r"))
+        factors.append(factor[is_needed])
+        owners.append(np.repeat(members, is_needed.sum(axis=1)))
+    return np.vstack(factors), np.concatenate(owners)
+
+
+def _compacted(factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The factors rotated so that repeated columns leave rows of mere rounding, and which rows are more than that."""
+    lengths = np.linalg.norm(factors, axis=1, keepdims=True)
+    if factors.shape[1] < _LEAST_COMPACTED or not np.isfinite(lengths).all():
+        return factors, np.ones(factors.shape[:2], dtype=bool)
+    _, sizes, directions = np.linalg.svd(factors / np.where(lengths > 0, lengths, 1), full_matrices=False)
+    return sizes[..., None] * directions * lengths, sizes >= _ROUNDING * sizes[:, :1]

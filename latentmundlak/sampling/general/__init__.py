@@ -1,0 +1,1 @@
+"""The general model in PyMC, and fits through it."""

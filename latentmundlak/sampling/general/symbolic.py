@@ -1,0 +1,68 @@
+"""Expressions as PyTensor graphs."""
+
+from typing import Any
+
+import pytensor.tensor as pt
+
+from latentmundlak.expression.nodes import Node, Unit, walk
+
+type Tensor = Any
+
+
+class Translator:
+    """Subclasses say where parameters and unknowns come from."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[Node, Tensor] = {}
+
+    def parameters(self, node: Node) -> Tensor:
+        """The value of a parameter node, or the coefficients of a dot node."""
+        raise NotImplementedError
+
+    def unknown(self, node: Node) -> Tensor:
+        raise NotImplementedError
+
+    def __call__(self, root: Node) -> Tensor:
+        for node in walk([root], lambda node: node not in self.tensors):
+            if node not in self.tensors:
+                self.tensors[node] = self._translate(node)
+        return self.tensors[root]
+
+    def on(self, node: Node, unit: Unit | None) -> Tensor:
+        """The node on a unit as fine as its own. A scalar stays one."""
+        tensor = self(node)
+        if node.unit is None or unit is None or node.unit is unit:
+            return tensor
+        return tensor[unit.parents[node.unit]]
+
+    def filled(self, node: Node, unit: Unit) -> Tensor:
+        return pt.full(unit.size, self(node)) if node.unit is None else self.on(node, unit)
+
+    def _translate(self, node: Node) -> Tensor:
+        match node.op:
+            case "constant":
+                return pt.constant(node.payload, dtype="float64")
+            case "data":
+                return pt.constant(node.payload)
+            case "parameter":
+                return self.parameters(node)
+            case "dot":
+                return pt.constant(node.payload[0]) @ self.parameters(node)
+            case "effect" | "given":
+                return self.unknown(node)
+            case "sum":
+                values = self.filled(node.args[0], node.payload)
+                if node.unit is None:
+                    return values.sum()
+                return pt.zeros(node.unit.size)[node.payload.parents[node.unit]].inc(values)
+        args = [self.on(arg, node.unit) for arg in node.args]
+        match node.op:
+            case "density":
+                return node.payload.log_density(args)
+            case "link":
+                return node.payload.linkinv_backend(*args)
+            case "i0e":
+                return pt.ive(0, *args)
+            case "lt" | "le" | "eq":
+                return getattr(pt, node.op)(*args).astype("float64")
+        return getattr(pt, node.op)(*args)
