@@ -22,7 +22,6 @@ import xarray as xr
 from latentmundlak import storage
 from latentmundlak.calls import checking, fitting, predicting, prior_draws, updating
 from latentmundlak.calls.provenance import ATTRIBUTE, Provenance, in_model_order
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.compat import adapter, deprecated, views
 from latentmundlak.compat.aliases import check_distinct, check_noncentered, with_aliases
 from latentmundlak.compat.backend import Backend, check_potentials
@@ -31,7 +30,7 @@ from latentmundlak.design.frame import as_pandas
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.formula.description import Description, describe
-from latentmundlak.graph.parameters import Naming, ParameterTable
+from latentmundlak.graph.parameters import Naming, ParameterTable, along_first_axis
 from latentmundlak.priors.addresses import address_table
 from latentmundlak.priors.kinds import check_shape
 from latentmundlak.priors.resolve import Priors, resolve_priors
@@ -45,7 +44,7 @@ from latentmundlak.results.robust import robust_by
 from latentmundlak.results.table import Table
 from latentmundlak.results.variances import variances_table
 from latentmundlak.sampling.general import with_pymc
-from latentmundlak.sampling.general.pymc_model import along_first_axis
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.settings import seed_of, settings_of
 from latentmundlak.storage.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
 from latentmundlak.support.arguments import (

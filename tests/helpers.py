@@ -18,7 +18,7 @@ def evaluate(nodes, vector, normals=None):
     """The nodes at one draw. `normals` holds the standard normals by name; the others are zero."""
 
     def supply(node, index):
-        return (normals or {}).get(node.payload.name, np.zeros(node.unit.size))[index, None]
+        return (normals or {}).get(node.name, np.zeros(node.unit.size))[index, None]
 
     return [np.ravel(value) for value in Evaluator(vector, supply)(nodes)]
 

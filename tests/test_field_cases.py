@@ -10,10 +10,10 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
-from helpers import grouped_data, log_likelihood, posterior_at
 from scipy import special, stats
 
 import latentmundlak as lm
+from tests.helpers import grouped_data, log_likelihood, posterior_at
 
 DATA = grouped_data()
 ME = {"Intercept": 0.3, "sigma": 1.1, "x_Intercept": 0.2, "x_sigma": 1.4}

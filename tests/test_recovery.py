@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-import scenarios
 from scipy import stats
 from scipy.special import expit
 
 import latentmundlak as lm
+from tests import scenarios
 
 pytestmark = pytest.mark.filterwarnings("error::latentmundlak.ConvergenceWarning")
 

@@ -10,9 +10,9 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
-import scenarios
 
 import latentmundlak as lm
+from tests import scenarios
 
 FOLDER = Path(__file__).parent / "reference"
 CASES = sorted(path.stem for path in FOLDER.glob("*.json"))

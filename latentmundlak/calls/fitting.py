@@ -6,11 +6,10 @@ from typing import Any
 
 import xarray as xr
 
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.compat.backend import Backend, potential_names
 from latentmundlak.design.checks import check_support
 from latentmundlak.errors import ModelError, listing, warn
-from latentmundlak.expression.nodes import leaves
+from latentmundlak.expression.nodes import Given, leaves
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.results.table import Table
 from latentmundlak.results.tree import tree_of
@@ -18,6 +17,7 @@ from latentmundlak.sampling import explanation, nuts, priors
 from latentmundlak.sampling.general import with_pymc
 from latentmundlak.sampling.interruption import interruptible
 from latentmundlak.sampling.lowering import missing_operation
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.settings import Settings, settings_of
 from latentmundlak.sampling.tracing import Untraceable
 from latentmundlak.support.arguments import as_dict, as_names, require_flags
@@ -111,7 +111,7 @@ def _needs_pymc(plan: Plan, backend: Backend, settings: Settings) -> str | None:
         return ", ".join(f"{name}=" for name in settings.for_pymc)
     if backend.potentials:
         return "potentials="
-    if names := dict.fromkeys(node.payload.name for node in leaves(densities, "given")):
+    if names := dict.fromkeys(node.name for node in leaves(densities, Given)):
         return f"the prior of {listing(names)}"
     if operation := missing_operation(densities):
         return f"a family or link that has {operation}"

@@ -8,10 +8,10 @@ from arviz_stats import residual_r2
 
 from latentmundlak.compat import adapter
 from latentmundlak.errors import ModelError
+from latentmundlak.graph.observations import OBS_DIM
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.prediction import Prediction
 from latentmundlak.results.tree import interface_attrs, observed_data
-from latentmundlak.sampling.general.pymc_model import OBS_DIM
 
 type Groups = dict[str, xr.Dataset]
 

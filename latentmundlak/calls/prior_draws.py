@@ -9,9 +9,10 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from latentmundlak.compat.adapter import THROUGH_NUMPY
 from latentmundlak.compat.backend import Backend
+from latentmundlak.graph.observations import OBS_DIM
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.tree import in_bambi_order, interface_attrs, labelled
-from latentmundlak.sampling.general.pymc_model import OBS_DIM, entry_names
+from latentmundlak.sampling.general.pymc_model import entry_names
 
 
 def _internal_names(backend: Backend, with_offsets: bool) -> set[str]:

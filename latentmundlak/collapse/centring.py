@@ -6,11 +6,24 @@ docs/mathematics.md derives it.
 from latentmundlak.collapse.density import Density, site_squares
 from latentmundlak.collapse.elimination import Square
 from latentmundlak.expression.algebra import NotLinear, group_sum, linear_form, substitute
-from latentmundlak.expression.nodes import ONE, ZERO, Node, add_all, data, leaves, log, sqrt, square
+from latentmundlak.expression.nodes import (
+    ONE,
+    ZERO,
+    Given,
+    Node,
+    StandardNormal,
+    Sum,
+    add_all,
+    data,
+    leaves,
+    log,
+    sqrt,
+    square,
+)
 from latentmundlak.expression.pooling import pooled_total
 
 
-def partly_centred(density: Density) -> tuple[Node, dict[Node, Node]]:
+def partly_centred(density: Density) -> tuple[Node, dict[StandardNormal, Node]]:
     """The total log density with each such normal in units of its rough posterior sd, and each in those new terms."""
     normals = [normal for normal in density.sampled() if normal not in density.standardised]
     if not normals:
@@ -30,21 +43,23 @@ def partly_centred(density: Density) -> tuple[Node, dict[Node, Node]]:
     return substitute([density.total()], values)[0] + corrections, values
 
 
-def _precision(normal: Node, squares: list[Square]) -> Node:
+def _precision(normal: StandardNormal, squares: list[Square]) -> Node:
     """Given all other normals, and ignoring what crossed groups take away. It is one if it would depend on them."""
     total = ONE
     for part in (part for part in squares if part.unit.is_within(normal.home)):
         try:
-            form = linear_form(part.residual, lambda node: node is normal, descend=lambda node: node.op != "sum")
+            form = linear_form(
+                part.residual, lambda node: node is normal, descend=lambda node: not isinstance(node, Sum)
+            )
         except NotLinear:
             return ONE
         total += group_sum(part.weight * square(form.get(normal, ZERO)), part.unit, normal.home)
-    return ONE if leaves([total], "effect") or normal.payload.active is not None else total
+    return ONE if leaves([total], StandardNormal) or normal.active is not None else total
 
 
-def _common_precision(normal: Node, squares: list[Square]) -> Node | None:
+def _common_precision(normal: StandardNormal, squares: list[Square]) -> Node | None:
     """Of a shift in all the normal's elements, which the eliminated groups can mostly take up."""
-    shift = Node("given")
+    shift = Given("shift", None)
     residuals = substitute([part.residual for part in squares], {normal: shift})
     try:
         loadings = [linear_form(residual, lambda node: node is shift).get(shift, ZERO) for residual in residuals]
@@ -52,4 +67,4 @@ def _common_precision(normal: Node, squares: list[Square]) -> Node | None:
         return None
     pairs = [(part, loading) for part, loading in zip(squares, loadings, strict=True) if loading is not ZERO]
     total = data(normal.home.size) + add_all(pooled_total(part.weight * square(a), part.unit) for part, a in pairs)
-    return None if leaves([total], "effect") else total
+    return None if leaves([total], StandardNormal) else total

@@ -20,12 +20,13 @@ from latentmundlak.expression.algebra import NotLinear, assembled, flattened, gr
 from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
+    Choice,
     Node,
+    StandardNormal,
     Unit,
     add_all,
     apply,
     data,
-    effect,
     leaves,
     log,
     sqrt,
@@ -93,8 +94,8 @@ class Density:
         others = add_all(part.total() for part in summed_over_choices(self.parts))
         return normalisers - 0.5 * squares + others
 
-    def sampled(self) -> list[Node]:
-        return leaves([*self._gaussian_nodes(), *(part.node for part in self.parts)], "effect")
+    def sampled(self) -> list[StandardNormal]:
+        return leaves([*self._gaussian_nodes(), *(part.node for part in self.parts)], StandardNormal)
 
     def _gaussian_nodes(self) -> list[Node]:
         squares = (node for part in self.squares for node in (part.residual, part.weight))
@@ -129,13 +130,13 @@ def eliminated(observations: list[Observation], barred: Iterable[Node], most_per
     measurements: list[Square] = []
     responses: list[Square] = []
     normalisers, parts = [], []
-    barred, choices = set(barred), leaves([observation.density for observation in observations], "choice")
+    barred, choices = set(barred), leaves([observation.density for observation in observations], Choice)
     # Given a group's discrete gaps, the normals inside that group can still be eliminated.
     homes = {choice.home for choice in choices if choice.home.relatives[0] is not choice.home}
-    normals = leaves([observation.density for observation in observations], "effect") if homes else []
+    normals = leaves([observation.density for observation in observations], StandardNormal) if homes else []
     barred |= {normal for normal in normals if not all(map(normal.home.is_within, homes))}
     for observation in observations:
-        if not observation.normal or any(c.home not in homes for c in leaves([observation.density], "choice")):
+        if not observation.normal or any(c.home not in homes for c in leaves([observation.density], Choice)):
             parts += _parts(observation)
             continue
         spec, unit = observation.variable.spec, observation.unit
@@ -143,7 +144,7 @@ def eliminated(observations: list[Observation], barred: Iterable[Node], most_per
         for piece in (piece for piece in observation.normal if piece.mask is not ZERO):
             squares.append(Square(observation.value[0] - piece.mean, piece.mask / piece.variance, unit))
             normalisers.append(Part(piece.mask * (-0.5 * log(piece.variance) - HALF_LOG_TAU), unit))
-    needed = set(leaves([part.node for part in parts], "effect"))
+    needed = set(leaves([part.node for part in parts], StandardNormal))
     steps = eliminations(measurements, responses, barred, needed, most_per_unit)
     density = Density(normalisers=tuple(normalisers), parts=tuple(parts))
     for step in steps:
@@ -154,12 +155,12 @@ def eliminated(observations: list[Observation], barred: Iterable[Node], most_per
     density = replace(density, squares=tuple(steps[-1].squares))
     gone = frozenset(normal for step in steps for normal in step.values)
     density = _with_choices_as_parts(density) if homes else density
-    return replace(density, standardised=gone.difference(leaves(density._gaussian_nodes(), "effect")))
+    return replace(density, standardised=gone.difference(leaves(density._gaussian_nodes(), StandardNormal)))
 
 
 def _with_choices_as_parts(density: Density) -> Density:
-    squares = [part for part in density.squares if leaves([part.residual, part.weight], "choice")]
-    normalisers = [part for part in density.normalisers if leaves([part.node], "choice")]
+    squares = [part for part in density.squares if leaves([part.residual, part.weight], Choice)]
+    normalisers = [part for part in density.normalisers if leaves([part.node], Choice)]
     return replace(
         density,
         squares=tuple(part for part in density.squares if part not in squares),
@@ -186,23 +187,31 @@ def _merged(density: Density, index: int) -> Density:
         return density
     others = [*density._gaussian_nodes(), *(part.node for part in density.parts)]
     elsewhere = set(walk(others, lambda node: node is not predictor))
-    private = {node for node in leaves([predictor], "effect") if node not in elsewhere}
+    private = {node for node in leaves([predictor], StandardNormal) if node not in elsewhere}
     try:
         form = linear_form(predictor, private.__contains__)
     except NotLinear:
         return density
     change: dict[Node, Node] = {}
-    kept: dict[Unit, Node] = {}
+    kept: dict[Unit, StandardNormal] = {}
     for normal in [
-        n for n in form if n in private and n.home.is_within(form[n].unit) and not leaves([form[n]], "choice")
+        n
+        for n in form
+        if isinstance(n, StandardNormal)
+        and n in private
+        and n.home.is_within(form[n].unit)
+        and not leaves([form[n]], Choice)
     ]:
         if (first := kept.setdefault(normal.home, normal)) is normal:
             continue
         # The tiny shift turns the rotation into the identity where both coefficients vanish.
         along, across = form.pop(first) + 1e-150, form.pop(normal)
         length = sqrt(square(along) + square(across))
-        seen, unseen = (effect(node.payload.name, normal.home) for node in (first, normal))
-        rotation = {first: (along * seen - across * unseen) / length, normal: (across * seen + along * unseen) / length}
+        seen, unseen = (StandardNormal(node.name, normal.home) for node in (first, normal))
+        rotation: dict[Node, Node] = {
+            first: (along * seen - across * unseen) / length,
+            normal: (across * seen + along * unseen) / length,
+        }
         change = dict(zip(change, substitute(change.values(), rotation), strict=True)) | {
             node: value for node, value in rotation.items() if node in private
         }
@@ -212,14 +221,14 @@ def _merged(density: Density, index: int) -> Density:
 
 def site_parts(density: Density) -> list[Part]:
     """The likelihoods that can guide the parameterisation of a sampled normal."""
-    candidates = [part for part in density.parts if part.predictor and not leaves([part.node], "choice")]
-    return [part for part in candidates if leaves([part.predictor or ZERO], "effect")]
+    candidates = [part for part in density.parts if part.predictor and not leaves([part.node], Choice)]
+    return [part for part in candidates if leaves([part.predictor or ZERO], StandardNormal)]
 
 
 def without_choices(density: Density) -> Density:
     """A rough likeness that can be given sites: each discrete gap stands at the middle of its values."""
-    choices = leaves([part.node for part in density.parts], "choice")
-    return density._changed({}, {choice: data(choice.payload.values.mean()) for choice in choices})
+    choices = leaves([part.node for part in density.parts], Choice)
+    return density._changed({}, {choice: data(choice.values.mean()) for choice in choices})
 
 
 def site_squares(density: Density, sites: Mapping[str, Site]) -> list[Square]:
@@ -232,7 +241,7 @@ def site_squares(density: Density, sites: Mapping[str, Site]) -> list[Square]:
 
 def standardised(density: Density, sites: Mapping[str, Site], most_per_unit: int | None = None) -> Density:
     """Write the sampled normals around their conditional given the sites. Any sites leave the posterior as it is."""
-    squares, barred = site_squares(density, sites), set(leaves(density._gaussian_nodes(), "effect"))
+    squares, barred = site_squares(density, sites), set(leaves(density._gaussian_nodes(), StandardNormal))
     result = eliminate(squares, eliminable(squares, barred, set(), most_per_unit or MOST_STANDARDISED))
     corrections = [
         Part(0.5 * (square(normal) - square(value) - log(result.precisions[normal])), normal.home)
@@ -259,29 +268,29 @@ class _Alternatives:
 def _summed_out(parts: Iterable[Part]) -> tuple[list[Part], list[_Alternatives]]:
     """The parts without discrete gaps, which go from the finest unit up."""
     parts, steps = list(parts), []
-    while choices := leaves([part.node for part in parts], "choice"):
+    while choices := leaves([part.node for part in parts], Choice):
         unit = max((choice.home for choice in choices), key=lambda unit: unit.fineness)
         choices = [choice for choice in choices if choice.home is unit]
-        own = [part for part in parts if set(choices).intersection(leaves([part.node], "choice"))]
+        own = [part for part in parts if set(choices).intersection(leaves([part.node], Choice))]
         steps.append(_alternatives(choices, own))
         # Where a variable is known, all its alternatives are the same one.
-        repeats = sum(~choice.payload.is_missing * math.log(len(choice.payload.values)) for choice in choices)
+        repeats = sum(~choice.is_missing * math.log(len(choice.values)) for choice in choices)
         mixture = Part(_log_sum_exp(steps[-1].densities) - data(repeats, unit), unit)
         parts = [*(part for part in parts if part not in own), mixture]
     return parts, steps
 
 
-def _alternatives(choices: list[Node], parts: list[Part]) -> _Alternatives:
-    unit, names = choices[0].home, listing(choice.payload.name for choice in choices)
-    if math.prod(len(choice.payload.values) for choice in choices) > MAX_COMBINATIONS:
+def _alternatives(choices: list[Choice], parts: list[Part]) -> _Alternatives:
+    unit, names = choices[0].home, listing(choice.name for choice in choices)
+    if math.prod(len(choice.values) for choice in choices) > MAX_COMBINATIONS:
         raise ModelError(
             f"The levels of {names} form more than {MAX_COMBINATIONS} "
             "combinations to sum over. Merge levels, or impute fewer categorical variables."
         )
     if not all(part.unit.is_within(unit) for part in parts):
         raise ModelError(f"The gaps in {names} cannot be summed over beside discrete gaps of a crossed grouping.")
-    options = [[data(value) for value in choice.payload.values] for choice in choices]
-    combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*options)]
+    options = [[data(value) for value in choice.values] for choice in choices]
+    combinations = [dict[Node, Node](zip(choices, values, strict=True)) for values in itertools.product(*options)]
 
     def joint(combination: dict[Node, Node]) -> Node:
         nodes = substitute([part.node for part in parts], combination)
@@ -303,7 +312,7 @@ def _drawn_choices(parts: Iterable[Part]) -> dict[Node, Node]:
     for step in reversed(_summed_out(parts)[1]):
         densities = substitute(step.densities, drawn)
         total, name = _log_sum_exp(densities), f"discrete gaps {step.unit.name}".removesuffix(" rows")
-        uniform = 0.5 * apply("erfc", effect(name, step.unit) * math.sqrt(0.5))
+        uniform = 0.5 * apply("erfc", StandardNormal(name, step.unit) * math.sqrt(0.5))
         cumulative = itertools.accumulate(apply("exp", density - total) for density in densities[:-1])
         is_past = [ONE, *(apply("lt", bound, uniform) for bound in cumulative), ZERO]
         for choice in step.combinations[0]:

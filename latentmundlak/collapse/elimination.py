@@ -3,10 +3,11 @@
 docs/mathematics.md derives it.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from latentmundlak.expression.algebra import LinearForm, NotLinear, assembled, group_sum, linear_form, substitute
-from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, leaves, sqrt
+from latentmundlak.expression.nodes import ONE, ZERO, Node, StandardNormal, Unit, leaves, sqrt
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Elimination:
 
 
 def eliminations(
-    measurements: list[Square], responses: list[Square], barred: set[Node], needed: set[Node], most_per_unit: float
+    measurements: list[Square], responses: list[Square], barred: Set[Node], needed: Set[Node], most_per_unit: float
 ) -> list[Elimination]:
     """One step if it can take all the latent values. Otherwise they are first written given their measurements."""
     squares = [*responses, *measurements]
@@ -43,12 +44,12 @@ def eliminations(
     return [eliminate(squares, chosen)]
 
 
-def eliminable(squares: list[Square], barred: set[Node], needed: set[Node], most_per_unit: float) -> list[Node]:
+def eliminable(squares: list[Square], barred: Set[Node], needed: Set[Node], most_per_unit: float) -> list[Node]:
     """The normals that can go together, in order: finer units first and, within one, those in `needed` last."""
-    barred = barred | set(leaves([square.weight for square in squares], "effect"))
-    uses: dict[Node, int] = {}
+    barred = barred | set(leaves([square.weight for square in squares], StandardNormal))
+    uses: dict[StandardNormal, int] = {}
     for square in squares:
-        for node in leaves([square.residual], "effect"):
+        for node in leaves([square.residual], StandardNormal):
             uses[node] = uses.get(node, 0) + 1
     chosen: list[Node] = []
     # Of two that multiply each other only one can go; the one that more observations speak of gains most.

@@ -4,7 +4,7 @@ import numpy as np
 
 from latentmundlak.collapse.density import Density, Part, Site, site_parts, standardised
 from latentmundlak.expression.algebra import NotLinear, linear_form, substitute
-from latentmundlak.expression.nodes import ONE, Node, add_all, square
+from latentmundlak.expression.nodes import ONE, Given, StandardNormal, add_all, square
 from latentmundlak.expression.numeric import Evaluator, Supply, at_zero
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
@@ -45,7 +45,7 @@ def _moments(density: Density, part: Part, evaluator: Evaluator) -> tuple[np.nda
     assert predictor is not None
     try:
         form = linear_form(
-            predictor, lambda node: node in density.standardised if density.sites else node.op == "effect"
+            predictor, lambda node: node in density.standardised if density.sites else isinstance(node, StandardNormal)
         )
     except NotLinear:
         form = {}
@@ -58,7 +58,7 @@ def _matched(
     part: Part, mean: np.ndarray, sd: np.ndarray, is_travelling: np.ndarray, point: np.ndarray, supply: Supply
 ) -> Site:
     assert part.predictor is not None
-    probe, probes = Node("given", unit=part.unit), mean[:, None] + sd[:, None] * _NODES
+    probe, probes = Given("probe", part.unit), mean[:, None] + sd[:, None] * _NODES
     probed = Evaluator(point, lambda node, index: probes if node is probe else supply(node, index))
     values = np.broadcast_to(probed(substitute([part.node], {part.predictor: probe}))[0], probes.shape)
     with np.errstate(all="ignore"):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, warn
 from latentmundlak.graph.parameters import Naming, ParameterTable
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.support.arguments import require_flags
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import bambi
 import pymc as pm
 
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.errors import ModelError
 from latentmundlak.sampling.general.pymc_model import ModelTranslator
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.support.arguments import require
 
 

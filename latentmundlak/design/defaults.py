@@ -57,7 +57,7 @@ def _add_true_mean(variable: Variable, group: GroupKey, terms: Terms) -> None:
         level = Level(terms, variable, group, [*varying, *constant], levels)
         given = level.given(constant)
         if level.members is None:
-            shared_noise.check_variation_left(level, varying, allows_copies=False)
+            shared_noise.check_variation_left(level, [*varying], allows_copies=False)
         is_design = np.concatenate([np.full(len(level.places[o]), level.is_design(o, given)) for o in varying])
         means = true_means(level, level.of(varying), is_design, given)
     terms.add_true_mean(variable, group, TrueMean(tuple(varying), means))

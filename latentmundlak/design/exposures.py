@@ -70,7 +70,7 @@ class _Exposure:
 
     def _candidates(self) -> list[Origin]:
         """A covariate stands in for its observed deviations and means, which share its noise."""
-        found = {}
+        found: dict[str, Origin] = {}
         for origin in submodels.candidates_of(self.variable, self.terms):
             special = self.terms[origin].special
             if special is not None and special.kind in ("within", "between") and not special.latent:

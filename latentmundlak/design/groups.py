@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from latentmundlak.design.frame import as_levels
+from latentmundlak.support.sums import summing_matrix
 
 
 @dataclass(eq=False)
@@ -89,8 +89,3 @@ def rounding_of(columns: np.ndarray) -> np.ndarray:
     """For each column, the largest difference that may be rounding, in single precision too."""
     low, high = columns.min(axis=0), columns.max(axis=0)
     return np.asarray(2e-6 * (high - low) + 1e-14 * np.maximum(-low, high))
-
-
-def summing_matrix(codes: np.ndarray, size: int) -> sparse.csc_array:
-    """The sparse matrix that adds up the rows with equal codes."""
-    return sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), shape=(size, len(codes)))

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 from scipy import stats
 
-from latentmundlak.design.groups import summing_matrix
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import GroupKey
+from latentmundlak.support.sums import summing_matrix
 
 _RANK = 1e-10  # a direction with less than this share of its columns' variance is rounding
 _LEAST_SWEPT = 10  # the means of smaller crossed groups are mostly noise, and stay part of it

@@ -63,7 +63,9 @@ class Terms:
 
     def add_true_mean(self, variable: Variable, group: GroupKey, record: TrueMean) -> None:
         variable.true_means[group], start = record, 0
-        for origin in record.terms if record.means else ():
+        if record.means is None:
+            return
+        for origin in record.terms:
             places = slice(start, start := start + self.observed(origin, self.sample).shape[1])
             variable.mean_columns[group, self[origin]] = partial(self._some_estimates, record.means, places)
 

@@ -98,8 +98,8 @@ def check_centred(level: Level, origin: Origin, group_level: list[Origin]) -> No
         )
     beyond_chance = explained - 10 * moments.within[x, x] / moments.freedom
     matters = moments.chance * beyond_chance > _NEGLIGIBLE * moments.means[:, x].var()
-    means = [level.terms[other] for other in group_level if level.terms[other].kind == "numeric"]
-    means = [other.name for other in means if len(np.unique(other.plug_in[:_GLANCE])) > 2]
+    numeric = [level.terms[other] for other in group_level if level.terms[other].kind == "numeric"]
+    means = [other.name for other in numeric if len(np.unique(other.plug_in[:_GLANCE])) > 2]
     if matters and means and not _ranks_exposure(level, place):
         raise ModelError(
             f"{term.name} was centred within each {group} beforehand. The latent mean of {name} needs to know whether "

@@ -6,23 +6,29 @@ from functools import partial
 
 import numpy as np
 
-from latentmundlak.design.groups import summing_matrix
 from latentmundlak.expression.nodes import (
-    ELEMENTWISE,
     ONE,
     ZERO,
+    Data,
+    Dot,
+    Elementwise,
+    Foreign,
+    Given,
     Node,
+    StandardNormal,
+    Sum,
     Unit,
     add_all,
     apply,
     common_unit,
     data,
-    plain_dot,
     scalar_dot,
     shared,
     spread,
+    values_of,
     walk,
 )
+from latentmundlak.support.sums import summing_matrix
 
 # Each variable's coefficient. The key ONE holds the part that is free of variables.
 type LinearForm = dict[Node, Node]
@@ -103,7 +109,7 @@ def _summed_now(node: Node, source: Unit, target: Unit | None, codes: np.ndarray
     varies = partial(_varies, target)
 
     def is_column(part: Node) -> bool:
-        if varies(part) and part.op not in ("data", "dot", *ELEMENTWISE):
+        if varies(part) and not isinstance(part, Data | Dot | Elementwise):
             raise NotLinear
         return varies(part) and not part.args
 
@@ -114,14 +120,14 @@ def _summed_now(node: Node, source: Unit, target: Unit | None, codes: np.ndarray
 
 
 def _summed_later(node: Node, source: Unit, target: Unit | None) -> Node:
-    return shared(("sum", node.serial, source, target), lambda: Node("sum", (node,), target, source))
+    return shared(("sum", node.serial, source, target), lambda: Sum(node, source, target))
 
 
 def _by_crossed(node: Node, source: Unit, target: Unit) -> Node:
     """Sums the effects of crossed groups apart from the rest, once for each pair of groups that meet."""
 
     def is_crossed(part: Node) -> bool:
-        return part.op in ("effect", "given") and _varies(target, part) and not part.home.is_within(target)
+        return isinstance(part, StandardNormal | Given) and _varies(target, part) and not part.home.is_within(target)
 
     form = linear_form(node, is_crossed, descend=partial(_varies, target))
     if list(form) == [ONE]:
@@ -154,10 +160,10 @@ def _by_masks(node: Node, source: Unit, varies: Callable[[Node], bool]) -> list[
     inside = [part for part in walk([node], varies) if varies(part)]
     curved = [part for part in inside if part.args and part.op not in ("add", "sub", "neg", "mul")]
     curved = [part.args[-1] if part.op == "true_div" else part for part in curved]
-    masks = [part for part in walk(curved, varies) if varies(part) and part.op not in ELEMENTWISE]
-    if not 0 < len(masks) < 32 or not all(m.op == "data" and np.isin(m.payload, (0, 1)).all() for m in masks):
+    masks = [part for part in walk(curved, varies) if varies(part) and not isinstance(part, Elementwise)]
+    if not 0 < len(masks) < 32 or not all(isinstance(m, Data) and np.isin(m.values, (0, 1)).all() for m in masks):
         return []
-    codes = sum(spread(mask.payload, mask.unit, source).astype(int) << bit for bit, mask in enumerate(masks))
+    codes = sum(spread(values_of(mask), mask.unit, source).astype(int) << bit for bit, mask in enumerate(masks))
     patterns = np.unique(codes)
     if len(patterns) > min(_MOST_PATTERNS, source.size // _LEAST_ROWS_PER_PATTERN):
         return []
@@ -169,32 +175,32 @@ def _by_masks(node: Node, source: Unit, varies: Callable[[Node], bool]) -> list[
 
 
 def _column_product(first: Node, second: Node) -> Node:
-    if first.op == second.op == "data":
+    if isinstance(first, Data) and isinstance(second, Data):
         return first * second
-    if first.op == second.op:
+    weights, columns = (first, second) if isinstance(second, Dot) else (second, first)
+    if not isinstance(weights, Data) or not isinstance(columns, Dot):
         raise NotLinear
-    weights, columns = (first, second) if second.op == "dot" else (second, first)
 
     def weighted() -> Node:
         unit = common_unit([first, second])
         assert unit is not None
-        matrix = spread(columns.payload[0], columns.unit, unit) * spread(weights.payload, weights.unit, unit)[:, None]
-        return plain_dot(matrix, columns.payload[1], unit)
+        matrix = spread(columns.matrix, columns.unit, unit) * spread(weights.values, weights.unit, unit)[:, None]
+        return Dot(matrix, columns.positions, unit)
 
     return shared(("weighted", weights.serial, columns.serial), weighted)
 
 
 def _summed_column(column: Node, source: Unit, target: Unit | None, codes: np.ndarray | None) -> Node:
     def summed() -> Node:
-        if column.op != "dot":
-            values = np.broadcast_to(spread(column.payload, column.unit, source), source.size)
+        if not isinstance(column, Dot):
+            values = np.broadcast_to(spread(values_of(column), column.unit, source), source.size)
             if target is None or codes is None:
                 return data(values.sum())
             return data(np.bincount(codes, values, target.size), target, column.is_value)
-        matrix, positions = spread(column.payload[0], column.unit, source), column.payload[1]
+        matrix, positions = spread(column.matrix, column.unit, source), column.positions
         if target is None or codes is None:
             return scalar_dot(matrix.sum(axis=0), positions)
-        return plain_dot(summing_matrix(codes, target.size) @ matrix, positions, target)
+        return Dot(summing_matrix(codes, target.size) @ matrix, positions, target)
 
     return shared(("summed", column.serial, source, target), summed)
 
@@ -203,7 +209,7 @@ def flattened(node: Node) -> Node:
     """The same value with one coefficient per column or normal, and the coarser parts added up first."""
 
     def is_variable(part: Node) -> bool:
-        return part.unit is not None and (part.is_value or part.op not in ("data", *ELEMENTWISE))
+        return part.unit is not None and (part.is_value or not isinstance(part, Data | Elementwise))
 
     try:
         form = linear_form(node, is_variable, descend=lambda part: not is_variable(part))
@@ -213,17 +219,17 @@ def flattened(node: Node) -> Node:
     return add_all(sorted(parts, key=lambda part: part.unit.size if part.unit else 0))
 
 
-def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+def substitute[Key: Node](roots: Iterable[Node], replacements: Mapping[Key, Node]) -> list[Node]:
     """The roots with each key replaced by its value. The values are not searched in turn."""
-    roots, done = list(roots), dict(replacements)
+    roots, done = list(roots), dict[Node, Node](replacements.items())
     for node in walk(roots, lambda part: part not in replacements):
         if node in done or not any(arg in done for arg in node.args):
             continue
         args = tuple(done.get(arg, arg) for arg in node.args)
-        if node.op == "sum":
-            done[node] = group_sum(args[0], node.payload, node.unit)
-        elif node.op in ELEMENTWISE:
-            done[node] = apply(node.op, *args)
+        if isinstance(node, Sum):
+            done[node] = group_sum(args[0], node.source, node.unit)
+        elif isinstance(node, Foreign):
+            done[node] = Foreign(node.function, args)
         else:
-            done[node] = Node(node.op, args, common_unit(args), node.payload)
+            done[node] = apply(node.op, *args)
     return [done.get(root, root) for root in roots]

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from latentmundlak.design.groups import summing_matrix
 from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.nodes import Node, Unit, leaves, walk
+from latentmundlak.expression.nodes import Data, Given, Node, StandardNormal, Sum, Unit, leaves, walk
 from latentmundlak.expression.numeric import Evaluator, Supply
+from latentmundlak.support.sums import summing_matrix
 from latentmundlak.support.threads import in_parallel
 
 _BLOCK_VALUES = 2**17  # a block's intermediate arrays should stay in the processor's cache
@@ -21,7 +21,7 @@ def select(roots: list[Node], unit: Unit, index: np.ndarray) -> dict[Unit, np.nd
     """The elements of each unit that the roots need at the sorted `index` of `unit`."""
     nodes = [node for node in walk(roots, lambda node: node.unit is not None) if node.unit is not None]
     units = {unit, *(node.unit for node in nodes if node.unit is not None)}
-    sums = {(node.payload, node.unit) for node in nodes if node.op == "sum" and node.unit is not None}
+    sums = {(node.source, node.unit) for node in nodes if isinstance(node, Sum) and node.unit is not None}
     units |= {source for source, _ in sums}
     selection, empty = {unit: index}, np.arange(0)
     while True:
@@ -65,9 +65,11 @@ def evaluate_in_blocks(
 def _visiting_order(roots: list[Node], unit: Unit, index: np.ndarray) -> np.ndarray:
     """A block should hold whole groups, so that none is visited twice, and of one size, which is computed once."""
     nodes = list(walk(roots, lambda node: node.unit is not None))
-    homes = {node.unit for node in nodes if node.op in ("effect", "given")}
+    homes = {node.unit for node in nodes if isinstance(node, StandardNormal | Given)}
     parents = sorted((parent for parent in unit.parents if parent in homes), key=lambda parent: -parent.size)
-    columns = (node.payload[index] for node in nodes if node.op == "data" and node.unit is unit and not node.is_value)
+    columns = (
+        node.values[index] for node in nodes if isinstance(node, Data) and node.unit is unit and not node.is_value
+    )
     counts = [column for column in columns if not (column % 1).any()]
     return np.lexsort([index, *counts, *(unit.parents[parent][index] for parent in parents)])
 
@@ -76,8 +78,8 @@ def _without_long_sums(
     roots: list[Node], unit: Unit, index: np.ndarray, vector: np.ndarray, supply: Supply, step: int
 ) -> tuple[list[Node], Supply]:
     """Sums over groups that are larger than a block are done first. Each block would otherwise hold the whole group."""
-    sums = [node for node in leaves(roots, "sum") if node.unit is not None]
-    sums = [node for node in sums if np.bincount(node.payload.parents[node.unit]).max() > step]
+    sums = [node for node in leaves(roots, Sum) if node.unit is not None]
+    sums = [node for node in sums if np.bincount(node.source.parents[node.home]).max() > step]
     needed = select(roots, unit, index) if sums else {}
     stand_ins: dict[Node, Node] = {}
     totals: dict[Node, np.ndarray] = {}
@@ -86,14 +88,14 @@ def _without_long_sums(
         return totals[node][np.searchsorted(needed[node.home], at)] if node in totals else supply(node, at)
 
     for node in (node for node in sums if node.unit in needed):
-        source, groups, summand = node.payload, needed[node.home], substitute(node.args, stand_ins)
-        members = np.flatnonzero(np.isin(source.parents[node.unit], groups))
+        source, groups, summand = node.source, needed[node.home], substitute(node.args, stand_ins)
+        members = np.flatnonzero(np.isin(source.parents[node.home], groups))
         total = np.zeros((len(groups), vector.shape[1]))
         for chunk in np.array_split(members, 1 + len(members) // (_BLOCKS_PER_SUM * step)):
-            met, codes = np.unique(source.parents[node.unit][chunk], return_inverse=True)
+            met, codes = np.unique(source.parents[node.home][chunk], return_inverse=True)
             (values,) = evaluate_in_blocks(summand, source, vector, extended, chunk)
             total[np.searchsorted(groups, met)] += summing_matrix(codes, len(met)) @ values
-        stand_ins[node] = Node("given", unit=node.unit)
+        stand_ins[node] = Given("total", node.unit)
         totals[stand_ins[node]] = total
     return substitute(roots, stand_ins), extended
 

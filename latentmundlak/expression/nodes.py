@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -92,21 +92,14 @@ def finer(first: Unit | None, second: Unit | None) -> Unit | None:
 
 
 class Node:
-    """One operation. `payload` holds what is not an operand: an array, a position or a name."""
+    """An expression. Each kind of node is a class below."""
 
-    __slots__ = ("__weakref__", "args", "is_value", "op", "payload", "serial", "unit")
     __array_ufunc__ = None
     _serials = itertools.count()
+    op = ""  # the name of an elementwise operation
 
-    def __init__(
-        self,
-        op: str,
-        args: tuple[Node, ...] = (),
-        unit: Unit | None = None,
-        payload: Any = None,
-        is_value: bool = False,
-    ) -> None:
-        self.op, self.args, self.unit, self.payload = op, args, unit, payload
+    def __init__(self, unit: Unit | None = None, args: tuple[Node, ...] = (), is_value: bool = False) -> None:
+        self.unit, self.args = unit, args
         # Marks responses and predictors, which residuals are linear in, apart from sizes, masks and sds.
         self.is_value = is_value
         self.serial = next(self._serials)
@@ -150,6 +143,117 @@ class Node:
 
 type Operand = Node | float
 
+
+class Known(Node):
+    """Numbers that no parameter moves."""
+
+    def __init__(self, values: Any, unit: Unit | None = None, is_value: bool = False) -> None:
+        super().__init__(unit, is_value=is_value)
+        self.values = values
+
+
+class Number(Known):
+    """One number. Equal numbers are one node."""
+
+
+class Data(Known):
+    """An array of the sample."""
+
+
+class ParameterEntry(Node):
+    """One entry of the parameter vector."""
+
+    def __init__(self, position: int) -> None:
+        super().__init__()
+        self.position = int(position)
+
+
+class Dot(Node):
+    """Columns of data times the parameters at `positions`."""
+
+    def __init__(self, matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> None:
+        super().__init__(unit, is_value=True)
+        self.matrix, self.positions = matrix, np.asarray(positions, dtype=np.intp)
+
+
+class Unknown(Node):
+    """A named value per element that is not a parameter. Whoever evaluates the expression supplies it."""
+
+    def __init__(self, name: str, unit: Unit | None) -> None:
+        super().__init__(unit)
+        self.name = name
+
+
+class StandardNormal(Unknown):
+    """A standard normal per element of a unit. Where `active` is false it has no influence and is zero."""
+
+    def __init__(self, name: str, unit: Unit, active: np.ndarray | None = None) -> None:
+        super().__init__(name, unit)
+        self.active = None if active is None or active.all() else active
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """Each active element's place among the active ones."""
+        assert self.active is not None
+        return np.cumsum(self.active) - 1
+
+
+class Given(Unknown):
+    """One element of a variable whose values come from outside, such as a fitted group effect."""
+
+    def __init__(
+        self, name: str, unit: Unit | None, element: tuple[int, ...] = (), group: tuple[str, ...] | None = None
+    ) -> None:
+        super().__init__(name, unit)
+        self.element, self.group = element, group
+
+    def picked(self, values: Any) -> np.ndarray:
+        """This element of the whole variable's values, whose first axis is the unit."""
+        return values[:, *self.element]
+
+
+class Choice(Unknown):
+    """A discrete variable that takes one of `values` where `is_missing`."""
+
+    def __init__(self, name: str, unit: Unit, values: np.ndarray, is_missing: np.ndarray) -> None:
+        super().__init__(name, unit)
+        self.values, self.is_missing = values, is_missing
+
+
+class Elementwise(Node):
+    def __init__(self, op: str, args: tuple[Node, ...], unit: Unit | None) -> None:
+        super().__init__(unit, args)
+        self.op = op
+
+
+class Sum(Node):
+    """The total of `summand` over the elements of `source` in each element of `unit`, or over all of them."""
+
+    def __init__(self, summand: Node, source: Unit, unit: Unit | None = None) -> None:
+        super().__init__(unit, (summand,))
+        self.source = source
+
+
+class Function(Protocol):
+    """An elementwise function that another library defines."""
+
+    @property
+    def identity(self) -> tuple[Any, ...] | None:
+        """What decides its graph, unless it runs the user's code."""
+
+    def of_arrays(self, args: list[Any]) -> np.ndarray: ...
+
+    def of_tensors(self, args: list[Any]) -> Any: ...
+
+
+class Foreign(Node):
+    """A `Function` of its operands, such as one of PyMC's densities or a user's link."""
+
+    def __init__(self, function: Function, args: tuple[Node, ...]) -> None:
+        super().__init__(common_unit(args), args)
+        self.function = function
+
+
 _shared: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 
 
@@ -162,32 +266,29 @@ def shared(key: tuple[Any, ...], make: Callable[[], Node]) -> Node:
 
 
 def constant(value: float) -> Node:
-    return shared(("constant", float(value)), lambda: Node("constant", payload=float(value)))
+    return shared(("constant", float(value)), lambda: Number(float(value)))
 
 
 ZERO, ONE = constant(0), constant(1)
 
 
 def data(values: Any, unit: Unit | None = None, is_value: bool = False) -> Node:
-    return Node("data", unit=unit, payload=np.asarray(values, dtype=float), is_value=is_value)
+    return Data(np.asarray(values, dtype=float), unit, is_value)
+
+
+def values_of(node: Node) -> Any:
+    """The numbers of an expression of data alone."""
+    assert isinstance(node, Known)
+    return node.values
 
 
 def indicator(mask: np.ndarray, unit: Unit) -> Node:
     return ONE if mask.all() else data(mask, unit) if mask.any() else ZERO
 
 
-def parameter(position: int) -> Node:
-    """One entry of the parameter vector."""
-    return Node("parameter", payload=int(position))
-
-
-def plain_dot(matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> Node:
-    return Node("dot", unit=unit, payload=(matrix, np.asarray(positions, dtype=np.intp)), is_value=True)
-
-
 def scalar_dot(row: np.ndarray, positions: np.ndarray) -> Node:
     single = Unit("total", 1)
-    return Node("sum", (plain_dot(row[None], positions, single),), None, single)
+    return Sum(Dot(row[None], positions, single), single)
 
 
 def dot(matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> Node:
@@ -196,55 +297,14 @@ def dot(matrix: np.ndarray, positions: np.ndarray, unit: Unit) -> Node:
         usual = np.sort(matrix[:: len(matrix) // SPARSE_COST], axis=0)[SPARSE_COST // 2]
         usual = np.where(sparse_columns(matrix != usual), usual, 0)
         if usual.any():
-            return plain_dot(matrix - usual, positions, unit) + scalar_dot(usual, positions)
-    return plain_dot(matrix, positions, unit)
+            return Dot(matrix - usual, positions, unit) + scalar_dot(usual, positions)
+    return Dot(matrix, positions, unit)
 
 
 def sparse_columns(matrix: np.ndarray) -> np.ndarray:
     """Those that are cheaper to multiply entry by entry, if there are enough of them."""
     is_sparse = np.count_nonzero(matrix, axis=0) * SPARSE_COST < len(matrix)
     return is_sparse & (is_sparse.sum() > SPARSE_COST)
-
-
-@dataclass(frozen=True, eq=False)
-class Effect:
-    """A standard normal per element of a unit. Where `active` is false it has no influence and is zero."""
-
-    name: str
-    active: np.ndarray | None = None
-
-    @cached_property
-    def places(self) -> np.ndarray:
-        """Each active element's place among the active ones."""
-        assert self.active is not None
-        return np.cumsum(self.active) - 1
-
-
-def effect(name: str, unit: Unit, active: np.ndarray | None = None) -> Node:
-    return Node("effect", unit=unit, payload=Effect(name, None if active is None or active.all() else active))
-
-
-@dataclass(frozen=True)
-class Given:
-    """One element of a named variable, per level of a grouping or per row."""
-
-    name: str
-    element: tuple[int, ...] = ()
-    group: tuple[str, ...] | None = None
-
-
-def given(what: Given, unit: Unit) -> Node:
-    """Values that whoever evaluates the expression supplies, such as a fitted group effect."""
-    return Node("given", unit=unit, payload=what)
-
-
-@dataclass(frozen=True, eq=False)
-class Choice:
-    """A discrete variable that takes one of `values` where `is_missing`."""
-
-    name: str
-    values: np.ndarray
-    is_missing: np.ndarray
 
 
 def as_node(value: Operand) -> Node:
@@ -288,12 +348,12 @@ def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
 
 def _make(op: str, args: tuple[Node, ...]) -> Node:
     unit = common_unit(args)
-    if all(arg.op == "constant" for arg in args):
-        return constant(ELEMENTWISE[op](*(arg.payload for arg in args)))
-    if all(arg.op in ("constant", "data") for arg in args):
-        values = ELEMENTWISE[op](*(spread(arg.payload, arg.unit, unit) for arg in args))
+    if all(isinstance(arg, Number) for arg in args):
+        return constant(ELEMENTWISE[op](*(values_of(arg) for arg in args)))
+    if all(isinstance(arg, Known) for arg in args):
+        values = ELEMENTWISE[op](*(spread(values_of(arg), arg.unit, unit) for arg in args))
         return data(values, unit, any(arg.is_value for arg in args))
-    return Node(op, args, unit)
+    return Elementwise(op, args, unit)
 
 
 def common_unit(nodes: Iterable[Node]) -> Unit | None:
@@ -339,5 +399,5 @@ def walk(roots: Iterable[Node], descend: Callable[[Node], bool] | None = None) -
                 stack.extend((arg, False) for arg in reversed(node.args))
 
 
-def leaves(roots: Iterable[Node], op: str) -> list[Node]:
-    return [node for node in walk(roots) if node.op == op]
+def leaves[Kind: Node](roots: Iterable[Node], kind: type[Kind]) -> list[Kind]:
+    return [node for node in walk(roots) if isinstance(node, kind)]

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
 
-from latentmundlak.compat.adapter import THROUGH_NUMPY
-from latentmundlak.design.groups import summing_matrix
-from latentmundlak.expression.nodes import ELEMENTWISE, Node, Unit, walk
-from latentmundlak.graph.families import Distribution
+from latentmundlak.expression.nodes import (
+    ELEMENTWISE,
+    Dot,
+    Foreign,
+    Given,
+    Known,
+    Node,
+    ParameterEntry,
+    Sum,
+    Unit,
+    Unknown,
+    walk,
+)
+from latentmundlak.support.sums import summing_matrix
 
-# The draws of an effect or given node at some elements of its unit.
-type Supply = Callable[[Node, np.ndarray], np.ndarray]
+# The draws of an unknown at some elements of its unit.
+type Supply = Callable[[Any, np.ndarray], np.ndarray]
 
 
 def at_zero(given: Supply | None) -> Supply:
     """Holds every normal at zero."""
-    return lambda node, index: given(node, index) if given and node.op == "given" else np.zeros((len(index), 1))
+    return lambda node, index: given(node, index) if given and isinstance(node, Given) else np.zeros((len(index), 1))
 
 
 class Evaluator:
@@ -89,59 +95,26 @@ class Evaluator:
 
     def _evaluate(self, node: Node, args: list[Any]) -> Any:
         unit = node.unit
-        match node.op:
-            case "constant" | "data":
-                return node.payload if unit is None else self._column(node.payload, unit)
-            case "parameter":
-                return self.vector[node.payload]
-            case "dot" if unit is not None:
-                return self._picked(node.payload[0], unit) @ self.vector[node.payload[1]]
-            case "effect" | "given" if unit is not None:
-                return self.supply(node, self.index(unit))
-            case "sum":
-                return self._sum(node, self._spread(args[0], node.args[0].unit, node.payload))
+        match node:
+            case Known():
+                return node.values if unit is None else self._column(node.values, unit)
+            case ParameterEntry():
+                return self.vector[node.position]
+            case Dot():
+                return self._picked(node.matrix, node.home) @ self.vector[node.positions]
+            case Unknown():
+                return self.supply(node, self.index(node.home))
+            case Sum():
+                return self._sum(node, self._spread(args[0], node.args[0].unit, node.source))
         args = [self._spread(value, arg.unit, unit) for arg, value in zip(node.args, args, strict=True)]
-        if node.op == "density":
-            arrays = np.broadcast_arrays(*args)
-            return _density_function(node.payload, len(args))(*(array.ravel() for array in arrays)).reshape(
-                arrays[0].shape
-            )
-        return node.payload.linkinv(np.array(args[0])) if node.op == "link" else ELEMENTWISE[node.op](*args)
+        return node.function.of_arrays(args) if isinstance(node, Foreign) else ELEMENTWISE[node.op](*args)
 
-    def _sum(self, node: Node, values: Any) -> np.ndarray:
-        source = node.payload
+    def _sum(self, node: Sum, values: Any) -> np.ndarray:
+        source = node.source
         values = np.broadcast_to(values, (len(self.index(source)), np.shape(np.atleast_1d(values))[-1]))
         if node.unit is None:
             return np.asarray(values.sum(axis=0))
         return np.asarray(summing_matrix(self._codes(source, node.unit), len(self.index(node.unit))) @ values)
-
-
-def _vectors(count: int) -> list[Any]:
-    return [pt.vector(dtype="float64") for _ in range(count)]
-
-
-@lru_cache(maxsize=32)
-def _density_function(distribution: Distribution, count: int) -> Callable[..., np.ndarray]:
-    inputs = _vectors(count)
-    return _Locked(pm.compile(inputs, distribution.log_density(inputs), mode=THROUGH_NUMPY, on_unused_input="ignore"))
-
-
-def random_function(distribution: Distribution, count: int, seed: int) -> Callable[..., np.ndarray]:
-    """Draws of a response, from flat vectors of its parameters."""
-    inputs = _vectors(count)
-    draws = distribution.random(inputs)
-    return pm.compile(inputs, draws, random_seed=seed, mode=THROUGH_NUMPY, on_unused_input="ignore")
-
-
-class _Locked:
-    """A PyTensor function keeps its arrays in itself, so threads must take turns."""
-
-    def __init__(self, function: Callable[..., np.ndarray]) -> None:
-        self.function, self.lock = function, threading.Lock()
-
-    def __call__(self, *arrays: np.ndarray) -> np.ndarray:
-        with self.lock:
-            return self.function(*arrays)
 
 
 def keyed_normals(seed: int, name: str, index: np.ndarray, draws: int) -> np.ndarray:

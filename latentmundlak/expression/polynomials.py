@@ -6,7 +6,22 @@ from collections import defaultdict
 
 import numpy as np
 
-from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, add_all, apply, data, dot, parameter, shared, walk
+from latentmundlak.expression.nodes import (
+    ONE,
+    ZERO,
+    Dot,
+    Known,
+    Node,
+    ParameterEntry,
+    Unit,
+    add_all,
+    apply,
+    data,
+    dot,
+    shared,
+    values_of,
+    walk,
+)
 
 # Each product of unknowns, with the data that multiplies it. An unknown is any node that cannot be multiplied out.
 type Polynomial = dict[tuple[Node, ...], Node]
@@ -16,7 +31,7 @@ _ROUNDING = 1e-9  # of a column that a finite difference leaves, relative to its
 
 
 def is_data(node: Node) -> bool:
-    return node.op in ("constant", "data")
+    return isinstance(node, Known)
 
 
 def _is_opened(node: Node) -> bool:
@@ -28,19 +43,19 @@ def expanded(root: Node) -> Polynomial:
     found: dict[Node, Polynomial] = {}
     for node in walk([root], _is_opened):
         found[node] = _combined(node, [found[arg] for arg in node.args]) if _is_opened(node) else _single(node)
-    return {unknowns: _compact(weight) for unknowns, weight in found[root].items() if np.any(weight.payload)}
+    return {unknowns: _compact(weight) for unknowns, weight in found[root].items() if np.any(values_of(weight))}
 
 
 def _parameter(position: int) -> Node:
-    return shared(("parameter", int(position)), lambda: parameter(position))
+    return shared(("parameter", int(position)), lambda: ParameterEntry(position))
 
 
 def _single(node: Node) -> Polynomial:
     if is_data(node):
         return {(): node}
-    if node.op != "dot":
-        return {(_parameter(node.payload) if node.op == "parameter" else node,): ONE}
-    matrix, positions = node.payload
+    if not isinstance(node, Dot):
+        return {(_parameter(node.position) if isinstance(node, ParameterEntry) else node,): ONE}
+    matrix, positions = node.matrix, node.positions
     return _gathered([((_parameter(p),), data(x, node.unit)) for p, x in zip(positions, matrix.T, strict=True)])
 
 
@@ -67,7 +82,7 @@ def _gathered(products: list[tuple[tuple[Node, ...], Node]]) -> Polynomial:
 
 
 def _compact(weight: Node) -> Node:
-    values = weight.payload
+    values = values_of(weight)
     is_even = weight.unit is not None and np.ptp(values) <= _ROUNDING * abs(values[0])
     return data(values.mean()) if is_even else weight
 
@@ -77,8 +92,8 @@ def assembled(polynomial: Polynomial) -> Node:
     columns: dict[Unit, dict[int, np.ndarray]] = defaultdict(dict)
     parts = []
     for unknowns, weight in polynomial.items():
-        if weight.unit is not None and [node.op for node in unknowns] == ["parameter"]:
-            columns[weight.unit][unknowns[0].payload] = weight.payload
+        if weight.unit is not None and len(unknowns) == 1 and isinstance(unknowns[0], ParameterEntry):
+            columns[weight.unit][unknowns[0].position] = values_of(weight)
         else:
             parts.append(math.prod(unknowns, start=ONE) * weight)
     matrices = (dot(np.column_stack(list(own.values())), np.array(list(own)), unit) for unit, own in columns.items())

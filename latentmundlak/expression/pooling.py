@@ -5,16 +5,19 @@ import pandas as pd
 
 from latentmundlak.expression.algebra import NotLinear, group_sum, linear_form, substitute
 from latentmundlak.expression.nodes import (
-    ELEMENTWISE,
     SPARSE_COST,
+    Data,
+    Dot,
+    Elementwise,
     Node,
+    Sum,
     Unit,
     add_all,
     data,
-    plain_dot,
     sparse_columns,
     spread,
     square,
+    values_of,
     walk,
 )
 
@@ -42,39 +45,39 @@ def pooled_squares(residual: Node, weight: Node, unit: Unit) -> Node:
     try:
         form = linear_form(
             residual,
-            lambda node: node.op == "dot" or (node.is_value and node not in in_weight),
-            descend=lambda node: node.op != "sum",
+            lambda node: isinstance(node, Dot) or (node.is_value and node not in in_weight),
+            descend=lambda node: not isinstance(node, Sum),
         )
     except NotLinear:
         form = {}
     found = classes_of([weight, *form.values()], unit) if form else None
-    if found is None or _is_cheaper_as_it_is([column.payload[0] for column in form if column.op == "dot"], found[1]):
-        return Node("sum", (weight * square(residual),), None, unit)
+    if found is None or _is_cheaper_as_it_is([column.matrix for column in form if isinstance(column, Dot)], found[1]):
+        return Sum(weight * square(residual), unit)
     classes, codes, (pooled_weight, *coefficients) = found
     blocks = [_columns_of(column, unit) for column in form]
     factor, owners = _stacked_factors(np.hstack(blocks), codes)
     rows = Unit("pooled rows", len(factor), {classes: owners} | {u: c[owners] for u, c in classes.parents.items()})
     pieces = np.split(factor, np.cumsum([block.shape[1] for block in blocks])[:-1], axis=1)
     pooled_residual = add_all(
-        coefficient * (plain_dot(piece, column.payload[1], rows) if column.op == "dot" else data(piece[:, 0], rows))
+        coefficient * (Dot(piece, column.positions, rows) if isinstance(column, Dot) else data(piece[:, 0], rows))
         for column, coefficient, piece in zip(form, coefficients, pieces, strict=True)
     )
-    return Node("sum", (pooled_weight * square(pooled_residual),), None, rows)
+    return Sum(pooled_weight * square(pooled_residual), rows)
 
 
 def classes_of(roots: list[Node], unit: Unit) -> tuple[Unit, np.ndarray, list[Node]] | None:
     """The classes of elements on which all the roots agree, each element's class, and the roots by class."""
     inputs = [
         node
-        for node in walk(roots, lambda node: node.op in ELEMENTWISE)
-        if node.unit is not None and node.op not in ELEMENTWISE
+        for node in walk(roots, lambda node: isinstance(node, Elementwise))
+        if node.unit is not None and not isinstance(node, Elementwise)
     ]
-    sources = {node.unit: None for node in inputs if node.op != "data" and node.unit is not None}
+    sources = {node.unit: None for node in inputs if not isinstance(node, Data) and node.unit is not None}
     if unit in sources or len(sources) > 1:
         return None
-    columns = [node for node in inputs if node.op == "data"]
+    columns = [node for node in inputs if isinstance(node, Data)]
     codes = np.zeros(unit.size, dtype=np.intp)
-    for key in [*(unit.parents[source] for source in sources), *(spread(c.payload, c.unit, unit) for c in columns)]:
+    for key in [*(unit.parents[source] for source in sources), *(spread(c.values, c.unit, unit) for c in columns)]:
         key_codes, distinct = pd.factorize(key)
         codes = pd.factorize(codes * len(distinct) + key_codes)[0]
         if (codes.max() + 1) * _LEAST_CLASS_SIZE > unit.size:
@@ -83,16 +86,18 @@ def classes_of(roots: list[Node], unit: Unit) -> tuple[Unit, np.ndarray, list[No
     examples[codes] = np.arange(unit.size)
     coarser = [parent for source in sources for parent in (source, *source.parents) if parent in unit.parents]
     classes = Unit("classes", len(examples), {parent: unit.parents[parent][examples] for parent in coarser})
-    by_class = {column: data(spread(column.payload, column.unit, unit)[examples], classes) for column in columns}
+    by_class: dict[Node, Node] = {
+        column: data(spread(column.values, column.unit, unit)[examples], classes) for column in columns
+    }
     # What is not elementwise keeps its own inputs.
-    by_class |= {node: node for node in walk(roots) if node.op == "sum"}
+    by_class |= {node: node for node in walk(roots) if isinstance(node, Sum)}
     return classes, codes, substitute(roots, by_class)
 
 
 def _columns_of(column: Node, unit: Unit) -> np.ndarray:
-    if column.op == "dot":
-        return spread(column.payload[0], column.unit, unit)
-    return np.broadcast_to(spread(column.payload, column.unit, unit), unit.size)[:, None]
+    if isinstance(column, Dot):
+        return spread(column.matrix, column.unit, unit)
+    return np.broadcast_to(spread(values_of(column), column.unit, unit), unit.size)[:, None]
 
 
 def _is_cheaper_as_it_is(matrices: list[np.ndarray], codes: np.ndarray) -> bool:

@@ -1,1 +1,1 @@
-"""A design and priors to expressions, and from them a general or collapsed density."""
+"""The builder: a design and its priors as expressions."""

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.expression.algebra import NotLinear, linear_form
-from latentmundlak.expression.nodes import ONE, ZERO, Given, Node, Unit, data, dot, effect, indicator, square
+from latentmundlak.expression.nodes import ONE, ZERO, Given, Node, StandardNormal, Unit, data, dot, indicator, square
 from latentmundlak.expression.pooling import pooled_squares
 from latentmundlak.formula.calls import GroupKey, Special, specials
-
-if TYPE_CHECKING:
-    from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.scope import Scope
 
 # A series starts this many steps before its first row. That is the stationary distribution to within
 # 1e-4 up to an autoregression of 0.97, and unlike it stays defined for a group whose slope passes 1.
@@ -30,7 +27,7 @@ class Piece:
     variance: Node
 
 
-def pieces(builder: Builder, variable: Variable) -> list[Piece]:
+def pieces(builder: Scope, variable: Variable) -> list[Piece]:
     """One piece each for the rows that follow directly, that come first, and that follow a gap."""
     lag, rows = variable.spec.own_lag, builder.units.rows
     assert lag is not None and lag.group is not None
@@ -68,7 +65,7 @@ def pieces(builder: Builder, variable: Variable) -> list[Piece]:
     return [part for part in found if part.mask is not ZERO]
 
 
-def _unseen_input(builder: Builder, variable: Variable, group: GroupKey) -> tuple[Node, Node]:
+def _unseen_input(builder: Scope, variable: Variable, group: GroupKey) -> tuple[Node, Node]:
     """The mean and variance of what the row-level predictors added at times without a row.
 
     They are taken to vary about their group's means as they do in the training rows.
@@ -94,11 +91,11 @@ def _unseen_input(builder: Builder, variable: Variable, group: GroupKey) -> tupl
     return mean, total / data(rows.size - grouping.size)
 
 
-def lagged_deviation(builder: Builder, variable: Variable, lag: Special, name: str) -> Node:
+def lagged_deviation(builder: Scope, variable: Variable, lag: Special, name: str) -> Node:
     """Another variable's deviation from its latent mean one step earlier. Unobserved ones follow its sub-model."""
     assert lag.group is not None
     rows, (previous, steps) = builder.units.rows, builder.sample.previous(lag, lag.x.x)
     is_gap = indicator(steps != 1, rows)
     seen = data(previous[:, 0], rows, is_value=True) - builder.expected_value(variable, lag.group)
-    unseen = builder.residual_sd(variable) * effect(name, rows, steps != 1)
-    return builder.unless_fitted(Given(name), rows, lambda: (1 - is_gap) * seen + is_gap * unseen)
+    unseen = builder.residual_sd(variable) * StandardNormal(name, rows, steps != 1)
+    return builder.unless_fitted(Given(name, rows), lambda: (1 - is_gap) * seen + is_gap * unseen)

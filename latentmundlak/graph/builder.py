@@ -6,162 +6,31 @@ prediction and cross-validation all start from its expressions.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import wraps
-from typing import Any, Concatenate
-
 import numpy as np
 
-from latentmundlak.design.records import Block, GroupTerm, Linear, Member, Variable
-from latentmundlak.design.responses import Measurements
-from latentmundlak.design.sample import Sample
+from latentmundlak.design.records import Linear, Variable
 from latentmundlak.expression.nodes import (
-    ONE,
     ZERO,
     Given,
     Node,
-    Unit,
+    ParameterEntry,
     add_all,
     data,
-    effect,
-    given,
-    parameter,
     sqrt,
     square,
 )
 from latentmundlak.formula.calls import GroupKey, Special
 from latentmundlak.graph import autoregression, families, group_means, predictors, true_values
-from latentmundlak.graph.parameters import GroupEffects, ParameterTable
-from latentmundlak.graph.units import Units
+from latentmundlak.graph.scope import Knowledge, Scope, once
 
 
-def once[**P, T](method: Callable[Concatenate[Builder, P], T]) -> Callable[Concatenate[Builder, P], T]:
-    """Build each expression once per builder, so that all its uses share the same unknowns."""
-
-    @wraps(method)
-    def cached(self: Builder, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        key = (method.__name__, *args, *kwargs.items())
-        if key not in self.built:
-            self.built[key] = method(self, *args, **kwargs)
-        return self.built[key]
-
-    return cached
-
-
-@dataclass(frozen=True)
-class Knowledge:
-    """What the expressions may take as known. By default: the data, and nothing from a fit."""
-
-    is_fitted: Callable[[GroupKey | None], bool] = lambda group: False  # None asks about the rows
-    unread: frozenset[str] = frozenset()  # variables whose values count as unobserved
-    has_group_effects: bool = True  # in the responses; latent means keep theirs
-    is_centred: Callable[[GroupEffects], bool] = lambda effects: False  # sampled as they are, not as standard normals
-    held: frozenset[str] = frozenset()  # by name: further group effects and true values that count as fitted
-
-
-class Builder:
-    def __init__(self, table: ParameterTable, sample: Sample | None = None, knowledge: Knowledge | None = None) -> None:
-        self.table, self.design = table, table.design
-        self.sample, self.knowledge = sample or self.design.sample, knowledge or Knowledge()
-        self.units = Units(self.design, self.sample)
-        self.built: dict[tuple[Any, ...], Any] = {}
-        self.offsets: dict[Node, tuple[GroupEffects, tuple[int, ...]]] = {}  # the group effect behind a standard normal
-        self.lagged: dict[str, Node] = {}  # lagged deviations that are partly imputed, by name
-        self._members = {(m.owner, m.element): (b, i) for b in self.design.blocks for i, m in enumerate(b.members)}
-        for group in () if self.sample.is_new else self.design.groups():
-            self.units.group(group)
-
+class Builder(Scope):
     @once
     def training(self) -> Builder:
         """The builder for quantities that the training data fixes, such as a between-group sd."""
         return (
             Builder(self.table) if self.sample.is_new or self.knowledge.is_fitted is not Knowledge.is_fitted else self
         )
-
-    def measurements(self, variable: Variable) -> Measurements:
-        return variable.measurements(self.sample, variable.name not in self.knowledge.unread)
-
-    def layout(self, variable: Variable) -> Measurements:
-        """The rows on which the variable's formulas are evaluated, whatever its own values are."""
-        return variable.measurements(self.sample, is_read=False)
-
-    def unless_fitted(self, what: Given, unit: Unit, unknown: Callable[[], Node]) -> Node:
-        """The fitted value where there is one, and `unknown()` elsewhere."""
-        if not self.knowledge.is_fitted(what.group) and what.name not in self.knowledge.held:
-            return unknown()
-        fitted = None if what.group is None else self.sample.grouping(what.group).fitted
-        if fitted is None or (fitted >= 0).all():
-            return given(what, unit)
-        return unknown() if (fitted < 0).all() else given(what, unit) + data(fitted < 0, unit) * unknown()
-
-    # Correlated normals
-
-    @once
-    def cholesky(self, block: Block) -> list[list[Node]]:
-        """The rows of the correlation matrix's Cholesky factor."""
-        partials = dict(zip(block.pairs(), self.table.by_slot[block.name].positions, strict=True))
-        rows = []
-        for later in range(len(block.members)):
-            row, remaining = [], ONE
-            for earlier in range(later):
-                partial = 2 * parameter(partials[later, earlier]) - 1
-                row.append(partial * remaining)
-                remaining = remaining * sqrt(1 - square(partial))
-            rows.append([*row, remaining])
-        return rows
-
-    def given_earlier(self, owner: GroupTerm | Variable, element: tuple[int, int] = (0, 0)) -> tuple[Node, Node]:
-        """The mean and sd of a standardised normal, given those before it in its block."""
-        if (owner, element) not in self._members:
-            return ZERO, ONE
-        block, index = self._members[owner, element]
-        *weights, own = self.cholesky(block)[index]
-        return add_all(w * self._innovation(member) for w, member in zip(weights, block.members, strict=False)), own
-
-    def _innovation(self, member: Member) -> Node:
-        if isinstance(member.owner, GroupTerm):
-            return self._standard_normal(member.owner, member.element)
-        mean, sd = self.normal_moments(member.owner)
-        return (self.true_value(member.owner) - mean) / sd
-
-    # Group effects
-
-    def index_of(self, term: GroupTerm, element: tuple[int, int]) -> tuple[int, ...]:
-        has_columns = bool(term.term.levels)
-        return element[not has_columns :][: len(self.table.effects[term].dims) - 1]
-
-    @once
-    def _standard_normal(self, term: GroupTerm, element: tuple[int, int]) -> Node:
-        record, index = self.table.effects[term], self.index_of(term, element)
-        node = effect(record.slot.name + "".join(f"[{i}]" for i in index), self.units.group(term.group))
-        self.offsets[node] = (record, index)
-        return node
-
-    def is_correlated(self, term: GroupTerm) -> bool:
-        return (term, (0, 0)) in self._members
-
-    def standardised_effect(self, term: GroupTerm, element: tuple[int, int]) -> Node:
-        mean, sd = self.given_earlier(term, element)
-        return mean + sd * self._standard_normal(term, element)
-
-    @once
-    def hyperparameter(self, term: GroupTerm, key: str, element: tuple[int, int]) -> Node:
-        found = self.table.effects[term].hyperparameters.get(key)
-        return ZERO if found is None else parameter(found.positions[self.index_of(term, element)])
-
-    @once
-    def group_effect(self, term: GroupTerm, element: tuple[int, int]) -> Node:
-        record, unit = self.table.effects[term], self.units.group(term.group)
-        what = Given(record.name, self.index_of(term, element), term.group)
-        if not self.is_correlated(term) and (not record.is_normal or self.knowledge.is_centred(record)):
-            return given(what, unit)
-
-        def unknown() -> Node:
-            mean, sd = (self.hyperparameter(term, key, element) for key in ("mu", "sigma"))
-            return mean + sd * self.standardised_effect(term, element)
-
-        return self.unless_fitted(what, unit, unknown)
 
     # Predictors and the parameters of a family
 
@@ -177,7 +46,11 @@ class Builder:
         coding = variable.coding
         if name not in variable.predictors:
             positions = self.table.by_slot[variable.prefix + name].positions
-            return [parameter(position) for position in positions] if positions.ndim else parameter(int(positions))
+            return (
+                [ParameterEntry(position) for position in positions]
+                if positions.ndim
+                else ParameterEntry(int(positions))
+            )
         if name != variable.parent:
             return families.inverse_link(coding.family.link[name], self.predictor(variable, name, 0))
         if variable.spec.own_lag:
@@ -219,11 +92,6 @@ class Builder:
     def autoregression(self, variable: Variable) -> list[autoregression.Piece]:
         return autoregression.pieces(self, variable)
 
-    @once
-    def own_lag(self, variable: Variable) -> Node:
-        """Stands for the previous deviation until the autoregression has been read off the predictor."""
-        return Node("lag", unit=self.units.rows)
-
     # Latent values
 
     def is_imputed(self, variable: Variable) -> bool:
@@ -239,10 +107,11 @@ class Builder:
 
     @once
     def true_value(self, variable: Variable) -> Node:
-        unit, what = self.units.of(variable), Given(self.table.naming.of(variable.true_name), group=variable.spec.unit)
+        unit = self.units.of(variable)
+        what = Given(self.table.naming.of(variable.true_name), unit, group=variable.spec.unit)
         if variable.spec.unit is None and not self.is_imputed(variable):
             return data(true_values.measured_values(self, variable), unit, is_value=True)
-        return self.unless_fitted(what, unit, lambda: self.imputation(variable).value)
+        return self.unless_fitted(what, lambda: self.imputation(variable).value)
 
     @once
     def group_part(self, variable: Variable, group: GroupKey) -> Node:
@@ -262,18 +131,13 @@ class Builder:
             return mean if own is None else group_means.of_members(self, variable, group, own)
 
         if scale == "link":
-            what = Given(self.table.naming.of(variable.mean_name(group)), group=group)
-            return self.unless_fitted(what, self.units.group(group), unknown)
+            what = Given(self.table.naming.of(variable.mean_name(group)), self.units.group(group), group=group)
+            return self.unless_fitted(what, unknown)
         mean = self.latent_mean(variable, group, "link")
         if scale == "sd":
             centre, sd = self.training().between_moments(variable, group)
             return (mean - centre) / sd
         return mean if is_finite else group_means.in_own_units(self, variable, mean)
-
-    @once
-    def unseen_part(self, variable: Variable, group: GroupKey) -> Node:
-        """A standard normal for the new groups in which the variable's covariates cannot be read."""
-        return effect(f"{variable.mean_name(group)} covariates", self.units.group(group))
 
     @once
     def between_moments(self, variable: Variable, group: GroupKey) -> tuple[Node, Node]:

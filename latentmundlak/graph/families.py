@@ -1,9 +1,10 @@
 """Links and densities of Bambi's families, as expressions."""
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytensor.tensor as pt
 from latentmundlak.compat import adapter
 from latentmundlak.design.responses import Coding
 from latentmundlak.errors import ModelError
-from latentmundlak.expression.nodes import ONE, ZERO, Node, apply, common_unit, log, sqrt, square
+from latentmundlak.expression.nodes import ONE, ZERO, Data, Foreign, Node, apply, log, sqrt, square
 
 # A family's parameters after their links. Probabilities of levels are lists.
 type Parameters = dict[str, Node | list[Node]]
@@ -36,10 +37,22 @@ _INVERSE_LINKS = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class _CustomLink:
+    link: Any
+    identity = None
+
+    def of_arrays(self, args: list[Any]) -> np.ndarray:
+        return self.link.linkinv(np.array(args[0]))
+
+    def of_tensors(self, args: list[Any]) -> Any:
+        return self.link.linkinv_backend(*args)
+
+
 def inverse_link(link: Any, eta: Node) -> Node:
     if link.name in _INVERSE_LINKS:
         return _INVERSE_LINKS[link.name](eta)
-    return Node("link", (eta,), eta.unit, link)
+    return Foreign(_CustomLink(link), (eta,))
 
 
 def mean_parameter(coding: Coding, etas: list[Node], thresholds: list[Node]) -> Node | list[Node]:
@@ -74,7 +87,7 @@ def weibull_log_hazard(value: Node, log_mean: Node, shape: Node) -> Node:
 
 
 def _is_positive(value: Node) -> bool:
-    return value.op == "data" and bool((value.payload > 0).all())
+    return isinstance(value, Data) and bool((value.values > 0).all())
 
 
 def log_density(coding: Coding, parameters: Parameters, eta: Node, value: list[Node]) -> Node:
@@ -143,7 +156,7 @@ class Distribution:
     @classmethod
     def node(cls, coding: Coding, parameters: Parameters, value: list[Node], tail: str | None = None) -> Node:
         distribution, args = cls.of(coding, parameters, value, tail)
-        return Node("density", args, common_unit(args), distribution)
+        return Foreign(distribution, args)
 
     @property
     def identity(self) -> tuple[Any, ...] | None:
@@ -171,7 +184,11 @@ class Distribution:
         observed = value[0] if len(value) == 1 else stack(value, axis=-1)
         return adapter.distribution_of(family.likelihood), *adapter.backend_arguments(family, parameters, observed)
 
-    def log_density(self, args: list[Any]) -> Any:
+    def of_arrays(self, args: list[Any]) -> np.ndarray:
+        arrays = np.broadcast_arrays(*args)
+        return _density_function(self, len(args))(*(array.ravel() for array in arrays)).reshape(arrays[0].shape)
+
+    def of_tensors(self, args: list[Any]) -> Any:
         parameters, value = self.split(args)
         if self.tail and self.coding.builtin in EXACT_TAILS:
             probability = EXACT_TAILS[self.coding.builtin](*value, **parameters)[self.tail == "above"]
@@ -186,3 +203,33 @@ class Distribution:
         if self.coding.shape != "scalar" and "n" in arguments:
             arguments["n"] = arguments["n"].astype("int64")
         return kind.dist(**arguments)
+
+
+def _vectors(count: int) -> list[Any]:
+    return [pt.vector(dtype="float64") for _ in range(count)]
+
+
+@lru_cache(maxsize=32)
+def _density_function(distribution: Distribution, count: int) -> Callable[..., np.ndarray]:
+    inputs = _vectors(count)
+    return _Locked(
+        pm.compile(inputs, distribution.of_tensors(inputs), mode=adapter.THROUGH_NUMPY, on_unused_input="ignore")
+    )
+
+
+def random_function(distribution: Distribution, count: int, seed: int) -> Callable[..., np.ndarray]:
+    """Draws of a response, from flat vectors of its parameters."""
+    inputs = _vectors(count)
+    draws = distribution.random(inputs)
+    return pm.compile(inputs, draws, random_seed=seed, mode=adapter.THROUGH_NUMPY, on_unused_input="ignore")
+
+
+class _Locked:
+    """A PyTensor function keeps its arrays in itself, so threads must take turns."""
+
+    def __init__(self, function: Callable[..., np.ndarray]) -> None:
+        self.function, self.lock = function, threading.Lock()
+
+    def __call__(self, *arrays: np.ndarray) -> np.ndarray:
+        with self.lock:
+            return self.function(*arrays)

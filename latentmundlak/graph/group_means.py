@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from latentmundlak.design.finite import member_counts
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.expression.algebra import group_sum
-from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, add_all, data, dot, effect, sqrt, square
+from latentmundlak.expression.nodes import ONE, ZERO, Node, StandardNormal, Unit, add_all, data, dot, sqrt, square
 from latentmundlak.expression.pooling import pooled_squares
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph import families, true_values
-
-if TYPE_CHECKING:
-    from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.scope import Scope
 
 # The variance of a normal whose distribution function is closest to the link's inverse.
 _LINK_VARIANCES = {"probit": 1.0, "logit": (15 * math.pi) ** 2 / 768}
 
 
-def averaged(builder: Builder, variable: Variable, group: GroupKey, shared: Node) -> Node:
+def averaged(builder: Scope, variable: Variable, group: GroupKey, shared: Node) -> Node:
     """The link of the rows' mean. Under a curved link that is not the mean of their predictors."""
     link = variable.coding.family.link[variable.parent].name
     if group not in variable.true_means or link not in ("log", *_LINK_VARIANCES):
@@ -31,7 +28,7 @@ def averaged(builder: Builder, variable: Variable, group: GroupKey, shared: Node
     return shared + variance / 2 if link == "log" else shared / sqrt(1 + variance / _LINK_VARIANCES[link])
 
 
-def _varying_part(builder: Builder, variable: Variable, group: GroupKey) -> Node:
+def _varying_part(builder: Scope, variable: Variable, group: GroupKey) -> Node:
     """The variance of the predictor within groups."""
     formula, training = variable.predictors[variable.parent], builder.design.sample
     assert isinstance(formula, Linear)
@@ -48,7 +45,7 @@ def _varying_part(builder: Builder, variable: Variable, group: GroupKey) -> Node
     return variance + pooled_squares(dot(deviations, positions, unit), ONE, unit) / data(rows.size - grouping.size)
 
 
-def in_own_units(builder: Builder, variable: Variable, mean: Node) -> Node:
+def in_own_units(builder: Scope, variable: Variable, mean: Node) -> Node:
     mean = families.inverse_link(variable.coding.family.link[variable.parent], mean)
     if variable.coding.shape != "binary":
         return mean
@@ -56,7 +53,7 @@ def in_own_units(builder: Builder, variable: Variable, mean: Node) -> Node:
     return data(low) + data(high - low) * mean
 
 
-def of_members(builder: Builder, variable: Variable, group: GroupKey, mean: Node) -> Node:
+def of_members(builder: Scope, variable: Variable, group: GroupKey, mean: Node) -> Node:
     """The mean of a finite group's members, in the variable's units. The unseen ones scatter about `mean`."""
     own, unit, measured = builder.units.of(variable), builder.units.group(group), builder.measurements(variable)
     if variable.spec.has_true_value:
@@ -70,12 +67,14 @@ def of_members(builder: Builder, variable: Variable, group: GroupKey, mean: Node
     )
     total, unseen = group_sum(values, own, unit), np.maximum(members - seen, 0)
     if unseen.any():
-        spread = sqrt(_variance_of_one(builder, variable, group, mean)) * effect(variable.mean_name(group), unit)
+        spread = sqrt(_variance_of_one(builder, variable, group, mean)) * StandardNormal(
+            variable.mean_name(group), unit
+        )
         total = total + data(unseen, unit) * mean + data(np.sqrt(unseen), unit) * spread
     return total / data(members, unit)
 
 
-def _variance_of_one(builder: Builder, variable: Variable, group: GroupKey, mean: Node) -> Node:
+def _variance_of_one(builder: Scope, variable: Variable, group: GroupKey, mean: Node) -> Node:
     if variable.coding.shape == "binary":
         low, high = true_values.choice_values(builder, variable)
         return (mean - data(low)) * (data(high) - mean)

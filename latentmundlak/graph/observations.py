@@ -9,7 +9,19 @@ from latentmundlak.design.limits import bounds_of, censored_range, support_of
 from latentmundlak.design.recording import EXACT
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import Measurements
-from latentmundlak.expression.nodes import ZERO, Node, Unit, add_all, data, indicator, leaves, sqrt, square
+from latentmundlak.expression.nodes import (
+    ZERO,
+    Choice,
+    Given,
+    Node,
+    Unit,
+    add_all,
+    data,
+    indicator,
+    leaves,
+    sqrt,
+    square,
+)
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph import true_values
 from latentmundlak.graph.autoregression import Piece
@@ -17,6 +29,7 @@ from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.families import Parameters, normal_density
 from latentmundlak.graph.tails import Law, Limits, recorded_density, weights_node
 
+OBS_DIM = "__obs__"
 ROW_DIM = "__row__"  # not Bambi's __obs__, whose length changes with each prediction
 
 
@@ -46,7 +59,7 @@ def observation_of(builder: Builder, variable: Variable) -> Observation:
     if builder.is_imputed(variable):
         is_counted, value[0] = measured.is_modelled, builder.true_value(variable)
         is_censored = np.zeros_like(is_censored)  # the true value is drawn within its range instead
-        if value[0].op != "given":
+        if not isinstance(value[0], Given):
             correction = builder.imputation(variable).correction
         if coding.is_discrete_choice:
             is_level = true_values.level_indicators(value[0], true_values.choice_values(builder, variable))
@@ -76,7 +89,7 @@ def _gaussian(builder: Builder, variable: Variable, value: Node) -> Observation:
     if variable.spec.own_lag:
         pieces = [Piece(is_seen * piece.mask, piece.mean, piece.variance) for piece in builder.autoregression(variable)]
     density = add_all(piece.mask * normal_density(value, piece.mean, piece.variance) for piece in pieces)
-    predictor = mean if leaves([density], "choice") else None
+    predictor = mean if leaves([density], Choice) else None
     return Observation(
         variable, unit, measured.observed, {"mu": mean, "sigma": sd}, [value], density, pieces, predictor
     )
@@ -109,7 +122,7 @@ def outputs_of(builder: Builder) -> list[Output]:
         elements = {builder.index_of(term, element): element for element in pairs}
         unit, effects = builder.units.group(term.group), {i: builder.group_effect(term, e) for i, e in elements.items()}
         outputs.append(Output(record.name, record.dims, unit, effects, term.group))
-        if all(node.op != "given" for node in effects.values()) and naming.is_noncentered(record.slot):
+        if all(not isinstance(node, Given) for node in effects.values()) and naming.is_noncentered(record.slot):
             offsets = {index: builder.standardised_effect(term, element) for index, element in elements.items()}
             outputs.append(Output(f"{record.name}_offset", record.dims, unit, offsets, term.group, is_offset=True))
 

@@ -1,5 +1,6 @@
 """The model's named parameters, laid out in one vector."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -250,3 +251,13 @@ def _partials(block: Block, correlations: list[np.ndarray]) -> np.ndarray:
     factor = np.linalg.cholesky(matrix)
     remaining = np.cumsum(np.square(factor)[..., ::-1], axis=-1)[..., ::-1]
     return np.transpose((1 + factor[:, later, earlier] / np.sqrt(remaining[:, later, earlier])) / 2)
+
+
+def along_first_axis(prior: Prior, parameter: Parameter) -> Prior:
+    """A prior with one argument per column of a term applies alike to each level of the response."""
+    if len(parameter.shape) < 2:
+        return prior
+    result = copy.copy(prior)
+    is_per_column = lambda value: isinstance(value, np.ndarray) and value.shape == parameter.shape[:1]  # noqa: E731
+    result.args = {key: value[:, None] if is_per_column(value) else value for key, value in prior.args.items()}
+    return result

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 from formulae.terms.call_resolver import LazyVariable
@@ -15,21 +14,31 @@ from latentmundlak.design.names import error_at
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import NotLinear, group_sum, linear_form
-from latentmundlak.expression.nodes import ONE, ZERO, Given, Node, add_all, data, dot, given, parameter, sqrt, square
+from latentmundlak.expression.nodes import (
+    ONE,
+    ZERO,
+    Given,
+    Node,
+    ParameterEntry,
+    StandardNormal,
+    add_all,
+    data,
+    dot,
+    sqrt,
+    square,
+)
 from latentmundlak.expression.pooling import pooled_squares
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, specials
 from latentmundlak.graph import group_means, true_values
 from latentmundlak.graph.arithmetic import expression_of
-
-if TYPE_CHECKING:
-    from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.scope import Scope
 
 # Up to this width, the observed columns of a latent term stay separate, so that each can sit on its coarsest unit.
 _SEPARATE_COLUMNS = 4
 
 
 def linear(
-    builder: Builder,
+    builder: Scope,
     variable: Variable,
     formula: Linear,
     level: int = 0,
@@ -50,10 +59,8 @@ def linear(
         if term.kind == "hsgp":
             if variable.spec.mean_groups or variable.spec.unit:
                 raise error_at(term.expressions[0], f"The sub-model of {variable.name} cannot hold {term.name}.")
-            what = Given(
-                table.naming.of(formula.prefix + term.name), (level,) * bool(variable.coding.coefficient_levels)
-            )
-            parts.append(ZERO if at else given(what, site.unit))
+            element = (level,) * bool(variable.coding.coefficient_levels)
+            parts.append(ZERO if at else Given(table.naming.of(formula.prefix + term.name), site.unit, element))
         elif term.kind == "offset":
             parts.append(site.offset(term))
         else:
@@ -83,11 +90,11 @@ def linear(
     return add_all(parts)
 
 
-def term_columns(builder: Builder, variable: Variable, term: Term) -> list[Node]:
+def term_columns(builder: Scope, variable: Variable, term: Term) -> list[Node]:
     return _Site(builder, variable, None).separate_columns(term)
 
 
-def arithmetic(builder: Builder, variable: Variable, lazy: Lazy, parameters: frozenset[str] = frozenset()) -> Node:
+def arithmetic(builder: Scope, variable: Variable, lazy: Lazy, parameters: frozenset[str] = frozenset()) -> Node:
     """A non-linear formula, or a call around a latent term."""
     measured, unit = builder.layout(variable), builder.units.of(variable)
 
@@ -116,7 +123,7 @@ def arithmetic(builder: Builder, variable: Variable, lazy: Lazy, parameters: fro
 class _Site:
     """Where a predictor is built: on a variable's own unit, or on groups of it."""
 
-    def __init__(self, builder: Builder, variable: Variable, at: GroupKey | None) -> None:
+    def __init__(self, builder: Scope, variable: Variable, at: GroupKey | None) -> None:
         self.builder, self.variable, self.at = builder, variable, at
         self.measured = builder.layout(variable)
         self.unit = builder.units.of(variable) if at is None else builder.units.group(at)
@@ -153,7 +160,7 @@ class _Site:
         is_unseen = np.isnan(by_group.values(builder.sample, builder.knowledge.unread)[:, 0])
         if not is_unseen.any():
             return ZERO
-        sd = sqrt(add_all(square(parameter(position)) for position in positions))
+        sd = sqrt(add_all(square(ParameterEntry(position)) for position in positions))
         return (
             data(is_unseen, builder.units.group(by_group.group))
             * sd
@@ -180,11 +187,11 @@ class _Site:
         """The term times its coefficients, unless it is plain data."""
         if not term.factors:
             mean = self._latent_mean_of(term.expressions[0]) if term.width == len(term.expressions) == 1 else None
-            return None if mean is None else parameter(positions[0]) * mean
+            return None if mean is None else ParameterEntry(positions[0]) * mean
         assert term.layout is not None
         if len(term.layout) <= _SEPARATE_COLUMNS:
             return add_all(
-                parameter(p) * column for p, column in zip(positions, self.separate_columns(term), strict=True)
+                ParameterEntry(p) * column for p, column in zip(positions, self.separate_columns(term), strict=True)
             )
         columns = self.columns(term)
         return add_all(
@@ -270,14 +277,14 @@ class _Site:
         )
 
 
-def between_moments(builder: Builder, variable: Variable, group: GroupKey) -> tuple[Node, Node]:
+def between_moments(builder: Scope, variable: Variable, group: GroupKey) -> tuple[Node, Node]:
     """The mean and total sd of a latent mean over the training groups."""
     unit = builder.units.group(group)
     try:
-        form = linear_form(builder.group_part(variable, group), lambda node: node.op in ("effect", "given"))
+        form = linear_form(builder.group_part(variable, group), lambda node: isinstance(node, StandardNormal | Given))
     except NotLinear:
         form = {}
-    if not form or any(node.op == "given" for node in form):
+    if not form or any(isinstance(node, Given) for node in form):
         raise ModelError(f"scale='sd' needs the latent mean of {variable.name} to be normal given its predictors.")
     fixed, size = form.pop(ONE, ZERO), data(unit.size)
     centre = group_sum(fixed, unit, None) / size

@@ -11,7 +11,7 @@ import numpy as np
 from latentmundlak.design.limits import Range
 from latentmundlak.design.recording import EXACT
 from latentmundlak.design.responses import Coding
-from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, apply, data, indicator, log, square
+from latentmundlak.expression.nodes import ONE, ZERO, Data, Node, Unit, apply, data, indicator, log, square
 from latentmundlak.graph.families import EXACT_TAILS, Distribution, Parameters, log_density, weibull_log_hazard
 
 _DEEP = -30.0  # erfc underflows a little beyond this many sds
@@ -133,8 +133,8 @@ def recorded_density(
     mask, exact = indicator(is_exact, law.unit), ZERO
     if is_exact.any():
         own = law.only(mask)
-        if value.op == "data":
-            value = law.column(value.payload, is_exact)
+        if isinstance(value, Data):
+            value = law.column(value.values, is_exact)
         elif law.coding.builtin:
             value = _harmless(value, mask, 0 if law.coding.is_discrete else _HARMLESS)
         exact = mask * log_density(law.coding, own.parameters, _harmless(eta, mask), [value, *own.trials])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,11 +10,21 @@ from latentmundlak.design.limits import Range, bounds_of, censored_range, suppor
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import SUPPORT, Measurements
 from latentmundlak.errors import ModelError
-from latentmundlak.expression.nodes import ONE, ZERO, Choice, Node, apply, data, effect, indicator, log, sqrt, square
+from latentmundlak.expression.nodes import (
+    ONE,
+    ZERO,
+    Choice,
+    Node,
+    StandardNormal,
+    apply,
+    data,
+    indicator,
+    log,
+    sqrt,
+    square,
+)
 from latentmundlak.graph.families import normal_density
-
-if TYPE_CHECKING:
-    from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ def is_unknown(measured: Measurements) -> np.ndarray:
     return measured.is_modelled & ~measured.is_exact
 
 
-def choice_values(builder: Builder, variable: Variable) -> np.ndarray:
+def choice_values(builder: Scope, variable: Variable) -> np.ndarray:
     """What stands for each level of a discrete variable: its number, or its code if it is a label."""
     coding = variable.coding
     assert coding.levels is not None
@@ -43,25 +52,25 @@ def level_indicators(value: Node, values: np.ndarray) -> list[Node]:
     return [above[index] - above[index + 1] for index in range(len(values))]
 
 
-def measured_values(builder: Builder, variable: Variable) -> np.ndarray:
+def measured_values(builder: Scope, variable: Variable) -> np.ndarray:
     coded = builder.measurements(variable).primary
     if not variable.coding.is_discrete_choice:
         return coded
     return choice_values(builder, variable)[variable.coding.level_codes(coded).astype(int)]
 
 
-def imputation(builder: Builder, variable: Variable) -> Imputation:
+def imputation(builder: Scope, variable: Variable) -> Imputation:
     measured, unit = builder.measurements(variable), builder.units.of(variable)
     values, unknown = data(measured_values(builder, variable), unit, is_value=True), is_unknown(measured)
     if not unknown.any():
         return Imputation(values)
     is_gap = indicator(unknown, unit)
     if variable.coding.is_discrete_choice:
-        choice = Choice(variable.true_name, choice_values(builder, variable), unknown)
-        return Imputation((1 - is_gap) * values + is_gap * Node("choice", unit=unit, payload=choice))
+        choice = Choice(variable.true_name, unit, choice_values(builder, variable), unknown)
+        return Imputation((1 - is_gap) * values + is_gap * choice)
     if variable.coding.builtin not in SUPPORT:
         raise ModelError(f"The gaps in {variable.name} cannot be imputed in the {variable.coding.family.name} family.")
-    deviate = effect(variable.true_name, unit, unknown)
+    deviate = StandardNormal(variable.true_name, unit, unknown)
     if not variable.coding.is_gaussian:
         return _transformed(builder, variable, values, deviate)
     mean, sd = builder.normal_moments(variable)
@@ -110,7 +119,7 @@ def _usual_place(seen: np.ndarray, ends: Range, support: Range) -> tuple[np.ndar
     return np.where(is_whole, typical.mean(), _to_line(inside, ends)), np.where(is_whole, typical.std() or 1.0, width)
 
 
-def _transformed(builder: Builder, variable: Variable, values: Node, deviate: Node) -> Imputation:
+def _transformed(builder: Scope, variable: Variable, values: Node, deviate: Node) -> Imputation:
     """A non-Gaussian true value: a normal mapped into the value's range, with the normal's own density divided out."""
     measured, unit, coding = builder.measurements(variable), deviate.home, variable.coding
     training, support = variable.measurements(builder.design.sample), support_of(coding, 0)

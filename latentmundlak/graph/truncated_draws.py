@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from latentmundlak.design.limits import Range, support_of
-from latentmundlak.expression.nodes import Given, Node, Unit, given
-from latentmundlak.expression.numeric import Evaluator, random_function
-from latentmundlak.graph.families import Distribution
+from latentmundlak.expression.nodes import Given, Node, Unit
+from latentmundlak.expression.numeric import Evaluator
+from latentmundlak.graph.families import Distribution, random_function
 from latentmundlak.graph.tails import Law
 
 _TRIES = 8  # of drawing again, before the remaining values are found by inversion
@@ -53,7 +53,7 @@ class BoundedDraws:
 
     def _tail(self, side: str, arguments: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
         unit, names = Unit("draws", len(arguments[0])), list(self.distribution.widths)
-        nodes = [given(Given(str(index)), unit) for index in range(len(arguments))]
+        nodes = [Given(str(index), unit) for index in range(len(arguments))]
         law = Law(self.distribution.coding, dict(zip(names, nodes, strict=False)), unit, tuple(nodes[len(names) + 1 :]))
         root = law.tail(side, nodes[len(names)])
 

@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 
 from latentmundlak.compat import adapter
+from latentmundlak.graph.observations import OBS_DIM
 from latentmundlak.interpret.proxy import Proxy
-from latentmundlak.sampling.general.pymc_model import OBS_DIM
 
 
 def averaging_arguments(proxy: Proxy, given: dict[str, Any]) -> dict[str, Any]:

@@ -14,13 +14,13 @@ from latentmundlak.design.assemble import new_sample
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import Special
+from latentmundlak.graph.observations import OBS_DIM
 from latentmundlak.interpret import literal
 from latentmundlak.interpret.grids import check_varied, grid_columns, grid_source
 from latentmundlak.interpret.scenario import Scenario, fitted_values
 from latentmundlak.interpret.typical import Typical
 from latentmundlak.model import Model
 from latentmundlak.results.intervening.settings import settable_terms, term_named
-from latentmundlak.sampling.general.pymc_model import OBS_DIM
 from latentmundlak.sampling.settings import seed_of
 
 # Bambi's functions take no seed. A fixed one makes a table and its plot agree.

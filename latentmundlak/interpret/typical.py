@@ -10,7 +10,7 @@ import pandas as pd
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.expression.algebra import group_sum, substitute
-from latentmundlak.expression.nodes import ZERO, Node, data, walk
+from latentmundlak.expression.nodes import ZERO, Node, Unknown, data, walk
 from latentmundlak.formula.calls import GroupKey, Special, exact_text
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.interventions import Intervention
@@ -78,8 +78,8 @@ class Typical:
             elif term.group in self.groups and term.kind in ("between", "within") and not term.is_latent:
                 result |= observed_mean_set(builder, term, self._observed_mean(builder, term))
         terms = (term for _, _, linear in self.design.linear_predictors() for term in linear.slopes)
-        for term in (term for term in terms if term.mean_of and term.mean_of[1] in self.groups):
-            result |= _at_its_average(builder, term)
+        for mean in (term for term in terms if term.mean_of and term.mean_of[1] in self.groups):
+            result |= _at_its_average(builder, mean)
         return result
 
     def _finest_named(self, group: GroupKey | None, among: Collection[GroupKey]) -> GroupKey | None:
@@ -104,7 +104,7 @@ def _centre(builder: Builder, variable: Variable, group: GroupKey) -> Node:
     """The average over the fitted groups of what their latent means are expected to be."""
     training = Builder(builder.table)
     mean, unit = training.latent_mean(variable, group, "link"), training.units.group(group)
-    unknowns = (node for node in walk([mean]) if node.op in ("effect", "given", "choice"))
+    unknowns = (node for node in walk([mean]) if isinstance(node, Unknown))
     return group_sum(substitute([mean], dict.fromkeys(unknowns, ZERO))[0], unit, None) / data(unit.size)
 
 

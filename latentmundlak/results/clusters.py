@@ -4,7 +4,7 @@ import numpy as np
 
 from latentmundlak.collapse.sites import with_sites
 from latentmundlak.expression.blocks import over_draws
-from latentmundlak.expression.nodes import Node, leaves
+from latentmundlak.expression.nodes import Given, leaves
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
@@ -30,7 +30,7 @@ class Clusters:
             builder, observations = opened(fit, inside)
             density = separable(observations)
         self.fit, self.fitted, top = fit, FittedValues(fit, design.sample, 0), builder.units.group(key)
-        self.outer = leaves([part.node for part in density.terms()], "given")
+        self.outer = leaves([part.node for part in density.terms()], Given)
         self.fitted.prepare(self.outer)
         self.centre = fit.vector.mean(axis=1, keepdims=True)
         if density.sampled():
@@ -43,7 +43,7 @@ class Clusters:
         self.index = np.linspace(0, self.total - 1, self.size).astype(int)
         self._selection = self.quadrature.selection(self.index) if self.size < self.total else None
 
-    def _outer_means(self, node: Node, index: np.ndarray) -> np.ndarray:
+    def _outer_means(self, node: Given, index: np.ndarray) -> np.ndarray:
         return np.asarray(self.fitted(node, index).mean(axis=1, keepdims=True))
 
     def at(self, weights: np.ndarray, shifts: np.ndarray | float = 0.0) -> np.ndarray:

@@ -17,12 +17,25 @@ from latentmundlak.collapse.sites import with_sites
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import linear_form, substitute
 from latentmundlak.expression.blocks import over_draws
-from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, add_all, data, leaves, log, sqrt, square
+from latentmundlak.expression.nodes import (
+    ONE,
+    ZERO,
+    Choice,
+    Node,
+    StandardNormal,
+    Unit,
+    add_all,
+    data,
+    leaves,
+    log,
+    sqrt,
+    square,
+)
 from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import GroupKey, column_names
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.families import normal_density
-from latentmundlak.graph.observations import Observation
+from latentmundlak.graph.observations import OBS_DIM, Observation
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.groupings import grouping_named, nested_in
@@ -30,7 +43,6 @@ from latentmundlak.results.integration import at_modes, opened, separable
 from latentmundlak.results.quadrature import Quadrature
 from latentmundlak.results.scalars import scalar_names
 from latentmundlak.results.tree import dataset, labelled
-from latentmundlak.sampling.general.pymc_model import OBS_DIM
 from latentmundlak.support.memory import require_memory
 
 MOST_ROW_NODES = 700
@@ -142,7 +154,7 @@ def _by_row(fit: Fit) -> np.ndarray:
 def _widening(density: Density, outcome: Observation, fitted: FittedValues) -> float:
     """At most how many times wider a sampled normal's posterior gets when one row's outcome is left out."""
     site, sampled = density.sites.get(outcome.variable.name), density.standardised.intersection(density.sampled())
-    if not sampled or leaves([outcome.density], "choice") or (site is None and not outcome.normal):
+    if not sampled or leaves([outcome.density], Choice) or (site is None and not outcome.normal):
         return 1.0
     if site is None:
         mean, precision = density.rewritten(
@@ -152,7 +164,7 @@ def _widening(density: Density, outcome: Observation, fitted: FittedValues) -> f
         mean = next(part.predictor for part in density.parts if part.owner == outcome.variable.name) or ZERO
         precision = data(site.precision, outcome.unit)
     # A step of one sd in each normal in turn measures the variance of the row's predictor, linear or not.
-    normals = leaves([mean], "effect")
+    normals = leaves([mean], StandardNormal)
     centre = substitute([mean], dict.fromkeys(normals, ZERO))[0]
     steps = [substitute([mean], dict.fromkeys(normals, ZERO) | {normal: ONE})[0] - centre for normal in normals]
     is_open = [normal in sampled or normal not in density.sampled() for normal in normals]
@@ -165,7 +177,7 @@ def _widening(density: Density, outcome: Observation, fitted: FittedValues) -> f
 
 def _row_density(density: Density, outcome: Observation) -> Node:
     """The log density of a row's outcome given the sampled normals, and all else that the eliminated ones explain."""
-    if leaves([outcome.density], "choice"):
+    if leaves([outcome.density], Choice):
         others = [part for part in density.parts if part.owner != outcome.variable.name]
         return summed_over_choices(density.parts)[-1].node - summed_over_choices(others)[-1].node
     if not outcome.normal:
@@ -173,7 +185,7 @@ def _row_density(density: Density, outcome: Observation) -> Node:
     (piece,) = outcome.normal
     mean, variance = density.rewritten([piece.mean, piece.variance])
     sampled = set(density.sampled())
-    form = linear_form(mean, lambda node: node.op == "effect" and node not in sampled)
+    form = linear_form(mean, lambda node: isinstance(node, StandardNormal) and node not in sampled)
     # The row's own pull on the posterior of its mean is taken back out.
     leverage = add_all(square(loading) for normal, loading in form.items() if normal is not ONE) / variance
     kept, residual = 1 - piece.mask * leverage, outcome.value[0] - form.get(ONE, ZERO)

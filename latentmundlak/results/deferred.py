@@ -14,14 +14,15 @@ import numpy as np
 import xarray as xr
 
 from latentmundlak.collapse.density import collapsed, eliminated
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.errors import ModelError
-from latentmundlak.expression.nodes import Node, leaves, walk
+from latentmundlak.expression.nodes import Choice, StandardNormal, Unknown, leaves, walk
 from latentmundlak.expression.numeric import Supply
-from latentmundlak.graph.builder import Builder, Knowledge
+from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.observations import Output, observation_of, outputs_of
 from latentmundlak.graph.parameters import ParameterTable
+from latentmundlak.graph.scope import Knowledge
 from latentmundlak.results.recovery import Recovery
+from latentmundlak.sampling.plan import Plan
 
 STATE_GROUP = "latent_state"
 _CHUNK_VALUES = 2**23
@@ -43,10 +44,10 @@ def state_of(
 
 def _conditioned_on(plan: Plan, stored: set[str]) -> set[str]:
     """The group effects and true values that are stored or have no closed form, and all that those are made from."""
-    others = [o for o in plan.observations if not o.normal or leaves([o.density], "choice")]
+    others = [o for o in plan.observations if not o.normal or leaves([o.density], Choice)]
     nodes = [node for observation in others for node in (observation.density, observation.correction)]
     density = plan.density if plan.collapse else collapsed(plan.observations)
-    normals = [*leaves(nodes, "effect"), *density.sampled()]
+    normals = [*leaves(nodes, StandardNormal), *density.sampled()]
     pending = [*(stored & plan.outputs.keys()), *(_owner(plan.builder, normal) for normal in normals)]
     sets = [_names_in(plan, [member.owner for member in block.members]) for block in plan.table.design.blocks]
     found: set[str] = set()
@@ -59,17 +60,13 @@ def _conditioned_on(plan: Plan, stored: set[str]) -> set[str]:
 
 
 def _owners(plan: Plan, name: str) -> set[str]:
-    unknowns = (node for node in walk(plan.outputs[name].nodes.values()) if node.op in ("effect", "choice", "given"))
+    unknowns = (node for node in walk(plan.outputs[name].nodes.values()) if isinstance(node, Unknown))
     return {_owner(plan.builder, node) for node in unknowns}
 
 
-def _owner(builder: Builder, unknown: Node) -> str:
+def _owner(builder: Builder, unknown: Unknown) -> str:
     """The name of the variable whose own unknown it is."""
-    return (
-        builder.offsets[unknown][0].name
-        if unknown in builder.offsets
-        else builder.table.naming.of(unknown.payload.name)
-    )
+    return builder.offsets[unknown][0].name if unknown in builder.offsets else builder.table.naming.of(unknown.name)
 
 
 def _names_in(plan: Plan, owners: list[Any]) -> list[str]:
@@ -81,11 +78,11 @@ def _held(output: Output, recovery: Recovery, chains: int, dtype: type) -> dict[
     """Each element's first draw, and how the uncertain elements' draws differ from it: that needs fewer digits."""
     assert output.unit is not None
     name, entries, draws = output.name, len(output.nodes), recovery.vector.shape[1]
-    own = [n for n in leaves(output.nodes.values(), "effect") if n.payload.active is not None and n.unit is output.unit]
-    is_everywhere = len(own) != 1 or len(leaves(output.nodes.values(), "choice")) > 0
-    places = np.arange(output.unit.size) if is_everywhere else np.flatnonzero(own[0].payload.active)
+    own = [n for n in leaves(output.nodes.values(), StandardNormal) if n.active is not None and n.unit is output.unit]
+    is_everywhere = len(own) != 1 or len(leaves(output.nodes.values(), Choice)) > 0
+    places = np.arange(output.unit.size) if is_everywhere else np.flatnonzero(np.asarray(own[0].active))
     first = recovery.first_draw().values([output])[0].reshape(entries, -1)
-    differences = np.empty((entries, len(places), draws), dtype)
+    differences: np.ndarray = np.empty((entries, len(places), draws), dtype)
     for chunk in np.array_split(np.arange(len(places)), 1 + differences.size // _CHUNK_VALUES):
         values = recovery.values([output], places[chunk])[0].reshape(entries, len(chunk), draws)
         differences[:, chunk] = values - first[:, places[chunk], None]
@@ -140,7 +137,9 @@ class Deferred:
         builder = Builder(self.table, knowledge=Knowledge(held=self.conditioned_on))
         observations = [observation_of(builder, variable) for variable in self.table.design.variables.values()]
         outputs = {output.name: output for output in outputs_of(builder)}
-        informative = [o for o in observations if any(node.op in ("effect", "choice") for node in walk([o.density]))]
+        informative = [
+            o for o in observations if any(isinstance(node, StandardNormal | Choice) for node in walk([o.density]))
+        ]
         density = eliminated(informative, (), math.inf)
         assert not density.sampled(), "A fit holds every value that has no closed form."
         attrs = self.state.attrs

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.design.frame import relabelled
 from latentmundlak.errors import ModelError, listing, near_miss
-from latentmundlak.expression.nodes import Node
+from latentmundlak.expression.nodes import Given
 from latentmundlak.graph.observations import Output
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.results.deferred import STATE_GROUP, Deferred
 from latentmundlak.results.tree import dataset, draws_along, output_variable
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.support.memory import require_memory
 
 
@@ -72,9 +72,9 @@ class Fit:
             found.update(zip(others, self._deferred.drawn(others, index), strict=True))
         return [found[name] for name in names]
 
-    def given(self, node: Node, index: np.ndarray) -> np.ndarray:
+    def given(self, node: Given, index: np.ndarray) -> np.ndarray:
         """Supplies the fitted values to expressions on the training sample."""
-        return self.values(node.payload.name, index)[(slice(None), *node.payload.element)]
+        return node.picked(self.values(node.name, index))
 
     @cached_property
     def _deferred(self) -> Deferred:

@@ -1,6 +1,7 @@
 """Supplies a fit's group effects, latent values and Gaussian processes to expressions on any sample."""
 
 import zlib
+from collections.abc import Iterable
 
 import numpy as np
 import pymc as pm
@@ -8,7 +9,7 @@ from bambi import Prior
 
 from latentmundlak.compat import adapter
 from latentmundlak.design.sample import Sample
-from latentmundlak.expression.nodes import Node, leaves
+from latentmundlak.expression.nodes import Given, Node, leaves
 from latentmundlak.graph.parameters import GroupEffects
 from latentmundlak.results.fit import Fit
 
@@ -20,8 +21,8 @@ class FittedValues:
         self.fit, self.sample, self.seed = fit, sample, seed
         self._found: dict[str, tuple[np.ndarray, np.ndarray | None]] = {}
 
-    def prepare(self, roots: list[Node]) -> None:
-        wanted = {node.payload.name: node.payload.group for node in leaves(roots, "given")}
+    def prepare(self, roots: Iterable[Node]) -> None:
+        wanted = {node.name: node.group for node in leaves(roots, Given)}
         wanted = {name: group for name, group in wanted.items() if name not in self._found}
         for group in dict.fromkeys(wanted.values()):
             fitted = None if group is None else self.sample.grouping(group).fitted
@@ -34,9 +35,9 @@ class FittedValues:
                 }
             self._found |= {name: self._stored(name, fitted) for name in names if name not in deferred}
 
-    def __call__(self, node: Node, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
-        values, places = self._found[node.payload.name]
-        values = values[(slice(None), *node.payload.element, draws)]
+    def __call__(self, node: Given, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
+        values, places = self._found[node.name]
+        values = node.picked(values)[:, draws]
         if places is None:
             return values[index]
         return np.where(places[index, None] < 0, 0, values[places[index]])

@@ -1,14 +1,17 @@
 """Prepares a fit's density so that the unknowns inside some groupings can be integrated out."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from latentmundlak.collapse.density import Density, Part, collapsed
 from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.nodes import Node, data, leaves, square
+from latentmundlak.expression.nodes import Given, Node, StandardNormal, data, leaves, square
 from latentmundlak.expression.numeric import Evaluator, Supply, summed_to
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.graph.builder import Builder, Knowledge
+from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.observations import Observation, observation_of
+from latentmundlak.graph.scope import Knowledge
 from latentmundlak.results.fit import Fit
 
 _MOST_NEWTON_STEPS = 30
@@ -38,10 +41,10 @@ def separable(observations: list[Observation], density: Density | None = None) -
     tied = {
         part.unit
         for part in density.squares
-        for normal in leaves([part.residual, part.weight], "effect")
+        for normal in leaves([part.residual, part.weight], StandardNormal)
         if not part.unit.is_within(normal.unit)
     }
-    normals = leaves([observation.density for observation in observations], "effect")
+    normals = leaves([observation.density for observation in observations], StandardNormal)
     return collapsed(observations, barred=[normal for normal in normals if normal.unit in tied]) if tied else density
 
 
@@ -61,15 +64,15 @@ def at_modes(density: Density, point: np.ndarray, given: Supply) -> Density:
 
 
 def _modes(
-    terms: list[Part], normals: list[Node], point: np.ndarray, given: Supply
+    terms: list[Part], normals: Sequence[Node], point: np.ndarray, given: Supply
 ) -> dict[Node, tuple[np.ndarray, np.ndarray]]:
     """Newton's method, for one normal at a time and all its elements at once."""
     found = {normal: (np.zeros(normal.home.size), np.ones(normal.home.size)) for normal in normals}
-    own = {normal: [term for term in terms if normal in leaves([term.node], "effect")] for normal in normals}
+    own = {normal: [term for term in terms if normal in leaves([term.node], StandardNormal)] for normal in normals}
     values = {normal: mode[:, None] for normal, (mode, _) in found.items()}
 
     def supply(node: Node, index: np.ndarray) -> np.ndarray:
-        return given(node, index) if node.op == "given" else values.get(node, np.zeros((len(index), 1)))
+        return given(node, index) if isinstance(node, Given) else values.get(node, np.zeros((len(index), 1)))
 
     evaluator = Evaluator(np.repeat(point, 3, axis=1), supply)
     evaluator.remember([term.node for term in terms], lambda node: node not in found)

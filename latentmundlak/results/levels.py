@@ -9,7 +9,7 @@ from scipy import special
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.nodes import ZERO, Node, add_all, data, leaves, square
+from latentmundlak.expression.nodes import ZERO, Data, Given, Node, add_all, data, leaves, square
 from latentmundlak.expression.polynomials import simplified
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.fit import Fit
@@ -48,11 +48,11 @@ def level_named(fit: Fit, levels: list[GroupKey], group: GroupKey) -> GroupKey |
     return next((key for key in levels if group and fit.design.sample.are_same(key, group)), None)
 
 
-def _predictor_of(averages: Averages, variable: Variable) -> tuple[Node, list[Node]]:
+def _predictor_of(averages: Averages, variable: Variable) -> tuple[Node, list[Given]]:
     """And the variable's own group effects in it."""
     predictor = without_lag(averages.builder.predictor(variable, variable.parent, 0))
     names = {record.name for record in averages.fit.table.effects.values() if record.slot.variable is variable}
-    return predictor, [node for node in leaves([predictor], "given") if node.payload.name in names]
+    return predictor, [node for node in leaves([predictor], Given) if node.name in names]
 
 
 def common_part(averages: Averages, variable: Variable) -> Node:
@@ -73,7 +73,7 @@ def level_variances(fit: Fit, variable: Variable | None = None) -> dict[GroupKey
     unexplained: dict[GroupKey | None, np.ndarray] = dict.fromkeys((None, *levels), np.zeros(fit.size))
     unexplained[level_named(fit, levels, variable.spec.level or ())] = _residual_variance(averages, variable)
     for level in levels:
-        own = [node for node in effects if level_named(fit, levels, node.payload.group) == level]
+        own = [node for node in effects if level_named(fit, levels, node.group or ()) == level]
         between, within = _of_group_effects(averages, predictor, own, effects, variable, level)
         unexplained |= {level: unexplained[level] + between, None: unexplained[None] + within}
     if variable.spec.own_lag is not None:
@@ -83,16 +83,11 @@ def level_variances(fit: Fit, variable: Variable | None = None) -> dict[GroupKey
 
 
 def _of_group_effects(
-    averages: Averages, predictor: Node, own: list[Node], effects: list[Node], variable: Variable, level: GroupKey
+    averages: Averages, predictor: Node, own: list[Given], effects: list[Given], variable: Variable, level: GroupKey
 ) -> tuple[np.ndarray, np.ndarray]:
     """What one grouping's effects add between its groups, through the means of what they multiply, and within them."""
     fit = averages.fit
-    if any(
-        node.payload.name == record.name
-        for node in own
-        for record in fit.table.effects.values()
-        if not record.is_normal
-    ):
+    if any(node.name == record.name for node in own for record in fit.table.effects.values() if not record.is_normal):
         raise ModelError(f"The effects of {':'.join(level)} are not normal, so the model gives them no variance.")
     common = common_part(averages, variable)
     weights = [
@@ -111,10 +106,10 @@ def _group_means(averages: Averages, weight: Node, variable: Variable, level: Gr
     units = averages.builder.units
     if units.group(level).is_within(weight.unit):
         return weight
-    if weight.op != "data":
+    if not isinstance(weight, Data):
         return averages.known(averages.of(weight, variable))
     grouping, unit = averages.builder.sample.grouping(level), weight.home
-    values = weight.payload if unit is units.rows else weight.payload[units.rows.parents[unit]]
+    values = weight.values if unit is units.rows else weight.values[units.rows.parents[unit]]
     return data(grouping.means(values), units.group(level))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from latentmundlak.collapse.density import Density, collapsed
 from latentmundlak.collapse.sites import with_sites
 from latentmundlak.expression.blocks import over_draws
-from latentmundlak.expression.nodes import Node, Unit, leaves, spread, walk
+from latentmundlak.expression.nodes import Choice, Node, StandardNormal, Unit, leaves, spread, walk
 from latentmundlak.expression.numeric import Evaluator, summed_to
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.observations import observation_of
@@ -20,14 +20,16 @@ _PROPOSAL_SD = 1.25
 def conditioned(builder: Builder, roots: list[Node], fitted: FittedValues) -> Recovery:
     """What evaluates the roots with every unknown drawn from its conditional distribution."""
     vector, density = fitted.fit.vector, Density()
-    unknowns = [node for node in walk(roots) if node.op in ("effect", "choice")]
+    unknowns = [node for node in walk(roots) if isinstance(node, StandardNormal | Choice)]
     measured = [
         v for v in builder.design.variables.values() if v.spec.is_latent and v.name not in builder.knowledge.unread
     ]
     if any(_is_measured(builder, node) for node in unknowns):
         observations = [observation_of(builder, variable) for variable in measured]
         observations = [
-            o for o in observations if any(n.op in ("effect", "choice") for n in walk([o.density, o.correction]))
+            o
+            for o in observations
+            if any(isinstance(n, StandardNormal | Choice) for n in walk([o.density, o.correction]))
         ]
         fitted.prepare([node for observation in observations for node in (observation.density, observation.correction)])
         density = with_sites(collapsed(observations), vector, fitted)
@@ -50,7 +52,8 @@ def _metropolis(density: Density, fitted: FittedValues) -> dict[str, np.ndarray]
     if not normals:
         return {}
     terms = {
-        normal: [part for part in density.terms() if normal in leaves([part.node], "effect")] for normal in normals
+        normal: [part for part in density.terms() if normal in leaves([part.node], StandardNormal)]
+        for normal in normals
     }
     sizes = [normal.home.size for normal in normals]
     sweeps = _SWEEPS if density.standardised.issuperset(normals) else _ROUGH_SWEEPS
@@ -63,7 +66,7 @@ def _metropolis(density: Density, fitted: FittedValues) -> dict[str, np.ndarray]
         )
         evaluator.remember([part.node for parts in terms.values() for part in parts], lambda node: node not in state)
 
-        def weight(normal: Node, cluster: Unit) -> np.ndarray:
+        def weight(normal: StandardNormal, cluster: Unit) -> np.ndarray:
             own = summed_to(0.5 * (_PROPOSAL_SD**-2 - 1) * state[normal] ** 2, normal.home, cluster)
             return own + sum(
                 summed_to(evaluator.on([part.node], part.unit)[0], part.unit, cluster) for part in terms[normal]
@@ -81,7 +84,4 @@ def _metropolis(density: Density, fitted: FittedValues) -> dict[str, np.ndarray]
         return np.vstack(list(state.values()))
 
     values = np.split(over_draws(run, sum(sizes), vector.shape[1], fitted.sample.size), np.cumsum(sizes)[:-1])
-    return {
-        n.payload.name: v if n.payload.active is None else v[n.payload.active]
-        for n, v in zip(normals, values, strict=True)
-    }
+    return {n.name: v if n.active is None else v[n.active] for n, v in zip(normals, values, strict=True)}

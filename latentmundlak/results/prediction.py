@@ -13,18 +13,18 @@ from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import trials_of
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.expression.blocks import evaluate_in_blocks
-from latentmundlak.expression.nodes import Node, data
-from latentmundlak.expression.numeric import Evaluator, random_function
-from latentmundlak.graph.builder import Builder, Knowledge
+from latentmundlak.expression.nodes import Data, Node, data, values_of
+from latentmundlak.expression.numeric import Evaluator
+from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.expectations import expectations
-from latentmundlak.graph.families import Distribution, Parameters
-from latentmundlak.graph.observations import observation_of
+from latentmundlak.graph.families import Distribution, Parameters, random_function
+from latentmundlak.graph.observations import OBS_DIM, observation_of
+from latentmundlak.graph.scope import Knowledge
 from latentmundlak.graph.truncated_draws import BoundedDraws
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.new_units import conditioned
 from latentmundlak.results.tree import dataset, labelled
-from latentmundlak.sampling.general.pymc_model import OBS_DIM
 from latentmundlak.support.memory import require_memory
 
 _CHUNK_VALUES = 2**20
@@ -80,7 +80,9 @@ class Prediction:
             distribution, arguments = Distribution.of(variable.coding, likelihood, self._context(builder))
             # Scalars and data are cheap to make again for each chunk, and would each take the result's memory.
             roots += [
-                node for node in dict.fromkeys(arguments) if node not in roots and node.unit and node.op != "data"
+                node
+                for node in dict.fromkeys(arguments)
+                if node not in roots and node.unit and not isinstance(node, Data)
             ]
         values, coords = self._evaluated(builder, roots, rows), {**self.fit.coords, OBS_DIM: rows}
         posterior = dataset(self.fit.table, self._parameter_variables(parameters, values), coords)
@@ -148,7 +150,7 @@ class Prediction:
     def _bounds(self, trials: Node) -> Range:
         variable, measured = self.variable, self.variable.measurements(self.sample, is_read=False)
         bounds = bounds_of(variable, measured, measured.is_modelled)
-        allowed = bounds & support_of(variable.coding, trials.payload)
+        allowed = bounds & support_of(variable.coding, values_of(trials))
         if (is_empty := allowed.low >= allowed.high).any():
             raise ModelError(f"The bounds of {variable.name} leave no value in rows {measured.labels(is_empty)}.")
         return bounds
@@ -169,7 +171,7 @@ class Prediction:
                 if node in known
                 else by_draw[node]
                 if node in by_draw
-                else node.payload[rows[chunk], None]
+                else values_of(node)[rows[chunk], None]
                 for node in arguments
             ]
             inputs += [bounds.low[chunk, None], bounds.high[chunk, None]] if bounds else []

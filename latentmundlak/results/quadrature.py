@@ -8,10 +8,10 @@ from scipy import special, stats
 from scipy.stats import qmc
 
 from latentmundlak.collapse.density import Density
-from latentmundlak.design.groups import summing_matrix
 from latentmundlak.expression.blocks import select
-from latentmundlak.expression.nodes import Node, Unit, leaves, spread, walk
+from latentmundlak.expression.nodes import Node, StandardNormal, Sum, Unit, leaves, spread, walk
 from latentmundlak.expression.numeric import Evaluator, Supply, summed_to
+from latentmundlak.support.sums import summing_matrix
 
 # By how many normals share a unit: the step of the stretched grid, and the nodes of the other rules.
 _STEPS = {1: 0.25, 2: 0.4, 3: 0.55}
@@ -68,7 +68,7 @@ class Quadrature:
         self.levels = sorted({top, *(normal.home for normal in self.normals)}, key=lambda unit: unit.fineness)
         parts = [part for part in density.terms() if part.unit.is_within(top)]
         if pointwise is not None:  # what no sampled normal touches cancels
-            parts = [part for part in parts if set(self.normals).intersection(leaves([part.node], "effect"))]
+            parts = [part for part in parts if set(self.normals).intersection(leaves([part.node], StandardNormal))]
         home = {part: [unit for unit in self.levels if part.unit.is_within(unit)][-1] for part in parts}
         self.parts = {unit: [part for part in parts if home[part] is unit] for unit in self.levels}
         self.own = {unit: [normal for normal in self.normals if normal.unit is unit] for unit in self.levels}
@@ -88,10 +88,7 @@ class Quadrature:
         """What the integrals of these elements of `top` need of each unit."""
         parts = [part for parts in self.parts.values() for part in parts]
         return select(
-            [
-                Node("sum", (part.node,), self.top, part.unit) if part.unit is not self.top else part.node
-                for part in parts
-            ],
+            [Sum(part.node, part.unit, self.top) if part.unit is not self.top else part.node for part in parts],
             self.top,
             index,
         )
@@ -102,12 +99,10 @@ class Quadrature:
         """The log integral for each element of `top` or, with `pointwise`, each row's log density given the others."""
         state: dict[Node, float] = dict.fromkeys(self.normals, 0.0)
 
-        def supply(node: Node, index: np.ndarray) -> np.ndarray:
+        def supply(node: StandardNormal, index: np.ndarray) -> np.ndarray:
             if node not in state:
                 return given(node, index)
-            return np.full((len(index), 1), state[node]) * (
-                1 if node.payload.active is None else node.payload.active[index, None]
-            )
+            return np.full((len(index), 1), state[node]) * (1 if node.active is None else node.active[index, None])
 
         evaluator = Evaluator(vector, supply, selection)
         roots = [part.node for parts in self.parts.values() for part in parts]

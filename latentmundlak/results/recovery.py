@@ -7,7 +7,7 @@ import numpy as np
 
 from latentmundlak.collapse.density import Density
 from latentmundlak.expression.blocks import evaluate_in_blocks
-from latentmundlak.expression.nodes import Node
+from latentmundlak.expression.nodes import Given, StandardNormal
 from latentmundlak.expression.numeric import Evaluator, Supply, keyed_normals
 from latentmundlak.graph.observations import Output
 
@@ -38,31 +38,33 @@ class Recovery:
         return [piece.reshape(*shape, *piece.shape[1:]) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def first_draw(self) -> "Recovery":
-        def given(node: Node, index: np.ndarray) -> np.ndarray:
+        def given(node: Given, index: np.ndarray) -> np.ndarray:
             return self.given(node, index)[..., :1]
 
         normals = {name: values[:, :1] for name, values in self.normals.items()}
         chosen = np.arange(self.total_draws)[self.chosen_draws][:1]
         return replace(self, vector=self.vector[:, :1], normals=normals, given=given, chosen_draws=chosen)
 
-    def supply(self, node: Node, index: np.ndarray) -> np.ndarray:
-        if node.op == "given":
+    def supply(self, node: StandardNormal | Given, index: np.ndarray) -> np.ndarray:
+        if isinstance(node, Given):
             return self.given(node, index)
-        name, active = node.payload.name, node.payload.active
+        name, active = node.name, node.active
 
         def draw(elements: np.ndarray) -> np.ndarray:
             if name not in self.normals:
                 return keyed_normals(self.seed, name, elements, self.total_draws)[:, self.chosen_draws]
-            places = elements if active is None else node.payload.places[elements]
+            places = elements if active is None else node.places[elements]
             return self.normals[name][places].astype(float)
 
         return where_active(node, index, self.vector.shape[1], draw)
 
 
-def where_active(normal: Node, index: np.ndarray, draws: int, draw: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def where_active(
+    normal: StandardNormal, index: np.ndarray, draws: int, draw: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
     """`draw(elements)` at the normal's active elements, and zero at the others."""
-    if normal.payload.active is None:
+    if normal.active is None:
         return draw(index)
-    values, is_active = np.zeros((len(index), draws)), normal.payload.active[index]
+    values, is_active = np.zeros((len(index), draws)), normal.active[index]
     values[is_active] = draw(index[is_active])
     return values

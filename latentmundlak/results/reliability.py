@@ -11,7 +11,7 @@ from latentmundlak.design.groups import Grouping
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.expression.algebra import NotLinear, linear_form
 from latentmundlak.expression.blocks import select
-from latentmundlak.expression.nodes import ONE, ZERO, Node, add_all, leaves, square
+from latentmundlak.expression.nodes import ONE, ZERO, Data, Dot, Node, StandardNormal, add_all, leaves, square
 from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import GroupKey, Special
 from latentmundlak.graph import predictors
@@ -152,7 +152,7 @@ def _of_latent_mean(averages: Averages, variable: Variable, group: GroupKey) -> 
         builder.group_part(variable, group) if is_normal else predictors.linear(builder, variable, formula, at=group)
     )
     try:
-        form = linear_form(shared, lambda node: node.op == "effect" and node.unit is unit)
+        form = linear_form(shared, lambda node: isinstance(node, StandardNormal) and node.unit is unit)
     except NotLinear:
         return None
     fixed, others = form.pop(ONE, ZERO), seen.other_levels()
@@ -192,9 +192,9 @@ def _of_covariates(averages: Averages, variable: Variable, group: GroupKey) -> n
 
 def _note(fixed: Node) -> str:
     """What the part of a true value that is taken as known depends on."""
-    outer = list(dict.fromkeys(node.home.name for node in leaves([fixed], "effect")))
-    columns = [node.payload[0] for node in leaves([fixed], "dot")]
-    columns += [node.payload for node in leaves([fixed], "data") if node.unit is not None]
+    outer = list(dict.fromkeys(node.home.name for node in leaves([fixed], StandardNormal)))
+    columns = [node.matrix for node in leaves([fixed], Dot)]
+    columns += [node.values for node in leaves([fixed], Data) if node.unit is not None]
     given = ["covariates"] * any((column != column[0]).any() for column in columns) + outer
     return f"conditional on {' and '.join(given)}" if given else ""
 

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from arviz_stats.base import array_stats
 
-from latentmundlak.graph.observations import ROW_DIM
+from latentmundlak.graph.observations import OBS_DIM, ROW_DIM
 from latentmundlak.graph.parameters import FACTOR
 from latentmundlak.priors.kinds import support
 from latentmundlak.priors.slots import Slot
 from latentmundlak.results.fit import Fit
-from latentmundlak.sampling.general.pymc_model import OBS_DIM
 
 type Bounds = tuple[float, float]
 

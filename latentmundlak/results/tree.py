@@ -10,15 +10,14 @@ import bambi
 import numpy as np
 import xarray as xr
 
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.design.records import Variable
-from latentmundlak.expression.nodes import Node, Unit
-from latentmundlak.graph.observations import Output
+from latentmundlak.expression.nodes import Given, Unit
+from latentmundlak.graph.observations import OBS_DIM, Output
 from latentmundlak.graph.parameters import FACTOR, ParameterTable
 from latentmundlak.results.deferred import STATE_GROUP, state_of
 from latentmundlak.results.recovery import Recovery
 from latentmundlak.sampling.draws import RawDraws
-from latentmundlak.sampling.general.pymc_model import OBS_DIM
+from latentmundlak.sampling.plan import Plan
 
 # A variable with more values than this, over all draws, is made on request instead of stored.
 MOST_STORED = 25_000_000
@@ -87,9 +86,9 @@ def tree_of(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> xr.Data
 
 
 def _recovery(raw: RawDraws, seed: int) -> Recovery:
-    def given(node: Node, index: np.ndarray) -> np.ndarray:
-        array = raw.variables[node.payload.name]
-        return draws_along(array, array.dims[2:], index)[(slice(None), *node.payload.element)]
+    def given(node: Given, index: np.ndarray) -> np.ndarray:
+        array = raw.variables[node.name]
+        return node.picked(draws_along(array, array.dims[2:], index))
 
     return Recovery(raw.density, raw.vector, raw.normals, given, seed, raw.vector.shape[1])
 

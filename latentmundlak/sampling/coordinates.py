@@ -8,8 +8,8 @@ from functools import reduce
 import numpy as np
 from scipy import linalg
 
-from latentmundlak.expression.evaluator.routes import Route, collect, in_lanes, known, setting, step, take, total
-from latentmundlak.expression.nodes import ZERO, Node, Unit, data, parameter, square
+from latentmundlak.expression.evaluator.routes import Route, Setting, collect, in_lanes, known, step, take, total
+from latentmundlak.expression.nodes import ZERO, Node, ParameterEntry, Unit, data, square
 from latentmundlak.sampling.couplings import Shear
 from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import PriorLayout
@@ -93,7 +93,7 @@ class Chart:
         self.layout, self.positions = layout, np.flatnonzero(np.isnan(layout.fixed))
         count, self.log_jacobian = len(self.positions), ZERO
         free, self._places = Unit("free", count), np.arange(count)
-        self._centre, self._scale, self._knee = setting(free), setting(free), setting(free)
+        self._centre, self._scale, self._knee = Setting(free), Setting(free), Setting(free)
         self._factors, mixed = [in_lanes(factor) for factor in coordinates.mix.factors], point
         for factor, shape in zip(self._factors, (factor.shape for factor in coordinates.mix.factors), strict=True):
             mixed = take(
@@ -102,25 +102,25 @@ class Chart:
         if isinstance(coordinates.mix, Stretch):
             mixed += take(point, Route(free, self._places))
         self._shift = self._scale * mixed if count else ZERO
-        self._tracks: list[tuple[slice, np.ndarray, Node]] = []
+        self._tracks: list[tuple[slice, np.ndarray, Setting]] = []
         shears = [_completion(layout), *coordinates.couplings]
         self.vector = reduce(self._sheared, shears, self._bounded(self._centre + self._shift))
-        self._holds = setting(free)
+        self._holds = Setting(free)
         self.restraint = total(self._holds * square(self._centre + self._shift), free) if layout.holds.any() else ZERO
 
     def tracked(self, normal: Node, columns: slice) -> Node:
         """A partly centred normal, moved to the centre that these columns of the tracks give it."""
-        slopes, centre = in_lanes(np.zeros((len(self.positions), normal.home.size))), setting(normal.home)
+        slopes, centre = in_lanes(np.zeros((len(self.positions), normal.home.size))), Setting(normal.home)
         self._tracks.append((columns, slopes, centre))
         return normal + centre + (take(self._shift, Route(normal.home, self._places, slopes)) if len(slopes) else ZERO)
 
     def use(self, coordinates: Coordinates) -> None:
-        pairs = [(self._centre.payload, coordinates.centre), (self._scale.payload, coordinates.scale)]
-        pairs += [(self._knee.payload, coordinates.knee)]
-        pairs += [(self._holds.payload, self.layout.holds[self.positions] * coordinates.holds_hyperparameters)]
+        pairs = [(self._centre.values, coordinates.centre), (self._scale.values, coordinates.scale)]
+        pairs += [(self._knee.values, coordinates.knee)]
+        pairs += [(self._holds.values, self.layout.holds[self.positions] * coordinates.holds_hyperparameters)]
         pairs += zip(self._factors, coordinates.mix.factors, strict=True)
         for columns, slopes, centre in self._tracks:
-            pairs += [(slopes, coordinates.tracks[:-1, columns]), (centre.payload, coordinates.tracks[-1, columns])]
+            pairs += [(slopes, coordinates.tracks[:-1, columns]), (centre.values, coordinates.tracks[-1, columns])]
         for target, values in pairs:
             target[..., : values.shape[-1]] = values
 
@@ -156,7 +156,7 @@ def _completion(layout: PriorLayout) -> Shear:
     """Fills in the entries that follow from others, or must exceed the one before."""
     amounts = dict(layout.unusual.derived)
     for position in np.flatnonzero(layout.follows).tolist():
-        amounts[position] = amounts.get(position - 1, ZERO) + parameter(position - 1)
+        amounts[position] = amounts.get(position - 1, ZERO) + ParameterEntry(position - 1)
     return Shear([(np.array([position]), amount) for position, amount in amounts.items()])
 
 

@@ -15,13 +15,17 @@ from latentmundlak.expression.algebra import NotLinear, linear_form
 from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
+    Dot,
     Node,
+    ParameterEntry,
+    StandardNormal,
+    Sum,
     Unit,
+    Unknown,
     data,
     dot,
     leaves,
     log,
-    parameter,
     spread,
     sqrt,
     square,
@@ -70,8 +74,8 @@ def couplings_of(builder: Builder, layout: PriorLayout, guess: np.ndarray) -> li
 
 
 def _positions(roots: list[Node]) -> set[int]:
-    columns = (position for node in leaves(roots, "dot") for position in node.payload[1].tolist())
-    return {*columns, *(node.payload for node in leaves(roots, "parameter"))}
+    columns = (position for node in leaves(roots, Dot) for position in node.positions.tolist())
+    return {*columns, *(node.position for node in leaves(roots, ParameterEntry))}
 
 
 class _Predictor:
@@ -90,15 +94,15 @@ class _Predictor:
             form = linear_form(self.node, self._is_coefficient, descend=lambda node: not self._is_coefficient(node))
         except NotLinear:
             return shear
-        multipliers = {node.payload: value for node, value in form.items() if node.op == "parameter"}
+        multipliers = {node.position: value for node, value in form.items() if isinstance(node, ParameterEntry)}
         latents = [found for position, value in multipliers.items() if (found := self._latent(position, value))]
         # A deviation from a latent mean lives on a finer unit than the normal does.
         for latent in (own for own in latents if own.value.unit is own.normal.unit and self.is_open[own.position]):
             moved, taken_up, left_over = self._reduced_form(latent, form, set(multipliers))
-            factor, own = self._per_sd(latent, left_over), parameter(latent.position)
+            factor, own = self._per_sd(latent, left_over), ParameterEntry(latent.position)
             others = ZERO
             for other, ratio in _in_proportion(latent, latents):
-                others += ratio * parameter(other.position)
+                others += ratio * ParameterEntry(other.position)
             shear.amounts += [(np.array([latent.position]), own * (factor - 1) - others)]
             shear.amounts += [(moved, -own * factor * taken_up)] if len(moved) else []
             shear.log_jacobian += log(factor)
@@ -106,8 +110,8 @@ class _Predictor:
         return shear
 
     def _is_coefficient(self, node: Node) -> bool:
-        node = node.args[0] if node.op == "sum" and node.unit is None else node
-        return node.op in ("parameter", "dot") and _positions([node]) <= self.owners.keys()
+        node = node.args[0] if isinstance(node, Sum) and node.unit is None else node
+        return isinstance(node, ParameterEntry | Dot) and _positions([node]) <= self.owners.keys()
 
     def _values(self, node: Node, vectors: np.ndarray, unit: Unit) -> np.ndarray:
         return Evaluator(vectors, at_zero(None)).on([node], unit)[0]
@@ -115,11 +119,11 @@ class _Predictor:
     def _latent(self, position: int, value: Node) -> _Latent | None:
         """Unless exact measurements settle the value, or it has two sds."""
         try:
-            form = linear_form(value, lambda node: node.op in ("effect", "given", "choice"))
+            form = linear_form(value, lambda node: isinstance(node, Unknown))
         except NotLinear:
             return None
         normals = [node for node in form if node is not ONE]
-        if not normals or any(node.op != "effect" or node.payload.active is not None for node in normals):
+        if not normals or any(not isinstance(node, StandardNormal) or node.active is not None for node in normals):
             return None
         finest = [node for node in normals if all(node.home.is_within(other.unit) for other in normals)]
         sds = _positions([form[node] for node in finest]) & self.scales
@@ -139,7 +143,7 @@ class _Predictor:
         assert own.slot.term is not None
         typical_sd = float(own.slot.term.plug_in.std())
         floor = _PRIOR_TAKES_OVER * typical_sd * _tightness(own)
-        variance = float(np.mean(latent.loading**2)) * square(parameter(latent.sd)) + left_over
+        variance = float(np.mean(latent.loading**2)) * square(ParameterEntry(latent.sd)) + left_over
         return float(np.hypot(typical_sd, floor)) / sqrt(variance + floor**2) if floor else ONE
 
     def _reduced_form(self, latent: _Latent, form: dict[Node, Node], barred: set[int]) -> tuple[np.ndarray, Node, Node]:
@@ -158,7 +162,7 @@ class _Predictor:
         _, spreads, directions = np.linalg.svd(residuals - residuals.mean(axis=0), full_matrices=False)
         root = (spreads[:, None] * directions)[spreads > _TINY][:_MOST_DIRECTIONS] * sizes / np.sqrt(unit.size)
         parts = _affine(root, inner)
-        left_over = Node("sum", (square(parts),), None, parts.unit) if len(root) else ZERO
+        left_over = Sum(square(parts), parts.home) if len(root) else ZERO
         slopes = np.where(np.abs(slopes) > _TINY, slopes, 0) * sizes / lengths[:, None]
         return positions[is_moved], _affine(slopes, inner), left_over
 
@@ -200,9 +204,9 @@ def _shared_columns(form: dict[Node, Node], unit: Unit, rows: Unit) -> tuple[np.
     examples = np.zeros(unit.size, dtype=np.intp)
     examples[codes] = np.arange(rows.size)
     positions, blocks = [np.zeros(0, dtype=int)], [np.zeros((unit.size, 0))]
-    for node in (node for node, multiplier in form.items() if node.op == "dot" and multiplier is ONE):
-        matrix = spread(node.payload[0], node.unit, rows)
+    for node in (node for node, multiplier in form.items() if isinstance(node, Dot) and multiplier is ONE):
+        matrix = spread(node.matrix, node.unit, rows)
         is_constant = (matrix[examples][codes] == matrix).all(axis=0)
-        positions.append(node.payload[1][is_constant])
+        positions.append(node.positions[is_constant])
         blocks.append(matrix[examples][:, is_constant])
     return np.concatenate(positions), np.hstack(blocks)

@@ -7,10 +7,10 @@ import numpy as np
 
 from latentmundlak.collapse.centring import partly_centred
 from latentmundlak.collapse.density import MOST_ELIMINATED, Density, Site, site_parts, standardised, without_choices
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.errors import listing
-from latentmundlak.expression.nodes import Node, leaves, walk
+from latentmundlak.expression.nodes import Choice, Given, Node, StandardNormal, Sum, leaves, walk
 from latentmundlak.sampling.coordinates import DIRECTIONS, MOST_DENSE
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.priors import layout_of
 from latentmundlak.sampling.start import MOST_ROTATED, first_guess
 
@@ -29,23 +29,25 @@ def lines_of(plan: Plan, why_general: str | None, why_pymc: str | None) -> Itera
     total, centred = partly_centred(density) if is_tuned else (density.total(), {})
     yield from _parameters(plan, why_pymc)
     nodes, rows = [observation.density for observation in plan.observations], plan.builder.units.rows
-    originals, sampled = leaves(nodes, "effect"), {node.payload.name: node for node in density.sampled()}
+    originals, sampled = leaves(nodes, StandardNormal), {node.name: node for node in density.sampled()}
     for normal in originals:
-        name, size = normal.payload.name, normal.home.size
+        name, size = normal.name, normal.home.size
         if (own := sampled.get(name)) is None:
             treatment, reason = "integrated out", _why_integrated(normal, originals, plan.density)
         else:
             manner = ", standardised" if own in density.standardised else ", partly centred" if own in centred else ""
             treatment = f"sampled{manner}"
             reason = f"the general path is taken, because of {why_general}" if why_general else _why_sampled(own, plan)
-        count = size if normal.payload.active is None else int(normal.payload.active.sum())
+        count = size if normal.active is None else int(normal.active.sum())
         yield Line(plan.table.naming.of(name), normal.home.name, count, treatment, reason)
-    for node in leaves(nodes, "choice"):
-        count = int(node.payload.is_missing.sum())
-        yield Line(plan.table.naming.of(node.payload.name), node.home.name, count, "summed out", "it is discrete")
-    for name, node in {node.payload.name: node for node in leaves(nodes, "given")}.items():
-        yield Line(name, node.home.name, node.home.size, "sampled", "it is not written in standard normals")
-    if (plan.collapse or not why_pymc) and not any(node.unit is rows or node.payload is rows for node in walk([total])):
+    for node in leaves(nodes, Choice):
+        count = int(node.is_missing.sum())
+        yield Line(plan.table.naming.of(node.name), node.home.name, count, "summed out", "it is discrete")
+    for name, given in {node.name: node for node in leaves(nodes, Given)}.items():
+        yield Line(name, given.home.name, given.home.size, "sampled", "it is not written in standard normals")
+    if (plan.collapse or not why_pymc) and not any(
+        node.unit is rows or (isinstance(node, Sum) and node.source is rows) for node in walk([total])
+    ):
         yield Line("data", rows.name, rows.size, "pooled", "a few sums of the rows say all that they do")
     else:
         yield Line("data", rows.name, rows.size, "read at each step", "no shorter summary of the rows was found")
@@ -75,8 +77,8 @@ def _parameters(plan: Plan, why_pymc: str | None) -> Iterator[Line]:
         yield Line(parameter.name, "", 1, "sampled per sd", "the data fix its product with the latent value's sd")
 
 
-def _why_integrated(normal: Node, originals: list[Node], density: Density) -> str:
-    rotations = (change for change in density.changes if set(leaves(change.values(), "effect")) - set(originals))
+def _why_integrated(normal: Node, originals: list[StandardNormal], density: Density) -> str:
+    rotations = (change for change in density.changes if set(leaves(change.values(), StandardNormal)) - set(originals))
     if any(normal in change for change in rotations):
         return "one predictor alone sees it, added to a value that is sampled"
     return "it is normal, and enters Gaussian terms linearly"
@@ -85,8 +87,8 @@ def _why_integrated(normal: Node, originals: list[Node], density: Density) -> st
 def _why_sampled(normal: Node, plan: Plan) -> str:
     density, reasons = plan.density, []
     gaussian = [node for part in density.squares for node in (part.residual, part.weight)]
-    if normal in leaves([*gaussian, *(part.node for part in density.normalisers)], "effect"):
-        gone = {node for change in density.changes for node in change if node.op == "effect"}
+    if normal in leaves([*gaussian, *(part.node for part in density.normalisers)], StandardNormal):
+        gone = {node for change in density.changes for node in change if isinstance(node, StandardNormal)}
         homes = sorted({node.home for node in gone}, key=lambda unit: unit.name)
         if crossed := [u.name for u in homes if not (u.is_within(normal.home) or normal.home.is_within(u))]:
             reasons.append(f"its groups are crossed with those of {listing(crossed)}")
@@ -94,9 +96,9 @@ def _why_sampled(normal: Node, plan: Plan) -> str:
             reasons.append(f"at most {MOST_ELIMINATED} values of a level are integrated out")
         else:
             reasons.append("it multiplies another unknown, or enters an sd or a non-linear term")
-    for part in (part for part in density.parts if part.owner and normal in leaves([part.node], "effect")):
+    for part in (part for part in density.parts if part.owner and normal in leaves([part.node], StandardNormal)):
         family = plan.table.design.variables[part.owner].coding
-        if leaves([part.node], "choice"):
+        if leaves([part.node], Choice):
             reasons.append(f"the likelihood of {part.owner} is summed over discrete gaps")
         else:
             kind = "censored or truncated" if family.builtin == "gaussian" else family.family.name

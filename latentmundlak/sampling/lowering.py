@@ -6,29 +6,43 @@ from functools import cache, partial, reduce
 import numpy as np
 
 from latentmundlak.expression.evaluator.routes import Route, collect, known, product, single, step, take, total
-from latentmundlak.expression.nodes import ELEMENTWISE, ONE, ZERO, Node, Unit, data, walk
+from latentmundlak.expression.nodes import (
+    ONE,
+    ZERO,
+    Data,
+    Dot,
+    Foreign,
+    Given,
+    Known,
+    Node,
+    ParameterEntry,
+    StandardNormal,
+    Sum,
+    Unit,
+    data,
+    leaves,
+    walk,
+)
 from latentmundlak.sampling.strata import Stratum, strata_of
 from latentmundlak.sampling.tracing import Untraceable, traced
 
 
-def _from_pytensor(node: Node, args: list[Node]) -> Node:
-    if node.op == "link":
-        return traced(lambda inputs: node.payload.linkinv_backend(*inputs), args)
-    return traced(node.payload.log_density, args, node.payload.identity)
+def _from_pytensor(node: Foreign, args: list[Node]) -> Node:
+    return traced(node.function.of_tensors, args, node.function.identity)
 
 
 def missing_operation(roots: Iterable[Node]) -> str | None:
     """What a family or link under the roots needs and the evaluator lacks, if anything."""
     try:
-        for node in (node for node in walk(roots) if node.op in ("density", "link")):
-            _from_pytensor(node, [Node("given") for _ in node.args])
+        for node in leaves(roots, Foreign):
+            _from_pytensor(node, [Given("operand", None) for _ in node.args])
     except Untraceable as error:
         return str(error)
     return None
 
 
 def lowered(roots: list[Node], vector: Node, normals: Mapping[Node, Node] | None = None) -> list[Node]:
-    """`vector` holds the parameters, and `normals` gives each effect node's value."""
+    """`vector` holds the parameters, and `normals` gives each standard normal's value."""
     lowering = _Lowering(vector, normals or {}, strata_of(roots))
     with np.errstate(all="ignore"):
         for node in walk(roots):
@@ -49,19 +63,19 @@ class _Lowering:
         return self.strata[unit]
 
     def add(self, node: Node) -> None:
-        if node.op == "sum":
-            sums = (self.summed(self.on(node.args[0], own), own, node.unit) for own in self.strata_of(node.payload))
+        if isinstance(node, Sum):
+            sums = (self.summed(self.on(node.args[0], own), own, node.unit) for own in self.strata_of(node.source))
             self.wholes[node] = reduce(partial(step, "add"), sums)
-        elif node.op == "parameter":
-            self.wholes[node] = self.parameter(node.payload)
-        elif node.op not in ("effect", "data", "constant"):
+        elif isinstance(node, ParameterEntry):
+            self.wholes[node] = self.parameter(node.position)
+        elif not isinstance(node, StandardNormal | Known):
             self.parts |= {(node, stratum): self._within(node, stratum) for stratum in self.strata_of(node.unit)}
 
     def whole(self, node: Node) -> Node:
         if node not in self.wholes:
             strata = self.strata_of(node.unit)
-            if node.op in ("data", "constant") or len(strata) == 1:
-                return self.parts[node, strata[0]] if node.args or node.op == "dot" else known(node)
+            if isinstance(node, Known) or len(strata) == 1:
+                return self.parts[node, strata[0]] if node.args or isinstance(node, Dot) else known(node)
             parts = [(self.parts[node, stratum], self.route(stratum, node.unit)) for stratum in strata]
             self.wholes[node] = collect(parts, node.unit)
         return self.wholes[node]
@@ -69,13 +83,13 @@ class _Lowering:
     def on(self, node: Node, stratum: Stratum) -> Node:
         """The node's values for the elements of a stratum of its own unit, or of a finer one."""
         if (node, stratum) not in self.parts:
-            value, active = self.whole(node), node.payload.active if node.op == "effect" else None
+            value, active = self.whole(node), node.active if isinstance(node, StandardNormal) else None
             if value.unit not in (None, stratum.unit):
                 route = self.route(stratum, node.unit)
                 value = take(value, route) if active is None or active[route.places].any() else ZERO
-            if value.op == "data" and stratum.elements is not None:
+            if isinstance(value, Data) and stratum.elements is not None:
                 # Columns that differ only in other strata become one node, and so does all that follows from them.
-                value = self.columns.setdefault((stratum, value.payload.tobytes()), value)
+                value = self.columns.setdefault((stratum, value.values.tobytes()), value)
             self.parts[node, stratum] = value
         return self.parts[node, stratum]
 
@@ -88,11 +102,11 @@ class _Lowering:
         return take(self.vector, single(position))
 
     def _within(self, node: Node, stratum: Stratum) -> Node:
-        if node.op == "dot":
+        if isinstance(node, Dot):
             assert stratum.unit is not None
-            return product(stratum.of(node.payload[0]), node.payload[1], self.vector, stratum.unit)
+            return product(stratum.of(node.matrix), node.positions, self.vector, stratum.unit)
         args = [self.on(arg, stratum) for arg in node.args]
-        return step(node.op, *args) if node.op in ELEMENTWISE else _from_pytensor(node, args)
+        return _from_pytensor(node, args) if isinstance(node, Foreign) else step(node.op, *args)
 
     def _summed(self, value: Node, stratum: Stratum, target: Unit | None) -> Node:
         """Scalar factors stay outside, so that sums which differ only in them are done once, or done now."""
@@ -103,8 +117,8 @@ class _Lowering:
         assert route.places is not None
         if value.unit is None and value is not ONE:
             return step("mul", value, self.summed(ONE, stratum, target))
-        if value is ONE or value.op == "data":
-            weights = np.broadcast_to(value.payload, stratum.unit.size)
+        if isinstance(value, Known):
+            weights = np.broadcast_to(value.values, stratum.unit.size)
             return known(data(np.bincount(route.places, weights, target.size), target))
         if value.op == "neg":
             return -self.summed(value.args[0], stratum, target)

@@ -14,11 +14,11 @@ from arviz_stats.base import array_stats
 from nutpie.compile_pymc import CompiledPyMCModel
 from threadpoolctl import ThreadpoolController
 
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.expression.blocks import evaluate_in_blocks
 from latentmundlak.expression.evaluator.machine import machine
 from latentmundlak.sampling.draws import RawDraws
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.settings import Settings, nutpie_refusals
 from latentmundlak.sampling.start import prepared_target
 from latentmundlak.sampling.target import Target
@@ -168,8 +168,8 @@ def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dic
         if target.normal_count
         else vector[:0]
     )
-    normals = {normal.payload.name: values[span] for normal, span in target.normals.items()}
+    normals = {normal.name: values[span] for normal, span in target.normals.items()}
     for normal, value in target.centred.items():
-        own = normals[normal.payload.name]
-        own[:] = evaluate_in_blocks([value], normal.home, vector, lambda node, at: normals[node.payload.name][at])[0]
+        own = normals[normal.name]
+        own[:] = evaluate_in_blocks([value], normal.home, vector, lambda node, at: normals[node.name][at])[0]
     return vector, normals

@@ -12,9 +12,8 @@ from pymc.distributions import transforms
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.evaluator.routes import Route, known, take, total
 from latentmundlak.expression.nodes import Node, Unit, add_all, data
-from latentmundlak.graph.parameters import Parameter, ParameterTable
+from latentmundlak.graph.parameters import Parameter, ParameterTable, along_first_axis
 from latentmundlak.priors.kinds import SUPPORTS, PerLevel, parts_of, support
-from latentmundlak.sampling.general.pymc_model import along_first_axis
 from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.tracing import Untraceable, traced
 from latentmundlak.sampling.unusual_priors import UnusualPriors

@@ -10,7 +10,7 @@ from latentmundlak.expression.nodes import Node, Unit
 
 
 def new_point(size: int) -> Node:
-    return Node("point", unit=Unit("point", size))
+    return Node(Unit("point", size))
 
 
 class Program:

@@ -11,13 +11,13 @@ from scipy import optimize
 from scipy.sparse.linalg import LinearOperator, cg
 
 from latentmundlak.collapse.density import site_parts, standardised, without_choices
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.collapse.sites import with_sites
 from latentmundlak.errors import ModelError
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.priors.kinds import has_hyperprior
 from latentmundlak.sampling.coordinates import DIRECTIONS, Coordinates, Stretch, Triangle, unmixed
 from latentmundlak.sampling.couplings import couplings_of
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.priors import PriorLayout, layout_of
 from latentmundlak.sampling.target import Target
 

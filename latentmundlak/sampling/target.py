@@ -9,7 +9,7 @@ from latentmundlak.collapse.centring import partly_centred
 from latentmundlak.collapse.density import Density
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.evaluator.routes import Route, collect, take, total
-from latentmundlak.expression.nodes import Node, Unit, leaves
+from latentmundlak.expression.nodes import Node, StandardNormal, Unit, leaves
 from latentmundlak.sampling.coordinates import Chart, Coordinates
 from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import PriorLayout, log_prior
@@ -39,9 +39,9 @@ class Target:
     def _program(self, point: Node, likelihood: Node) -> Program:
         vector, count = self._chart.vector, len(self.layout.fixed)
         density = self._chart.log_jacobian - 0.5 * self._chart.restraint + log_prior(self.layout, vector)
-        draw, normals = [(vector, Route(vector.unit, np.arange(count)))], {}
+        draw, normals = [(vector, Route(vector.unit, np.arange(count)))], dict[Node, Node]()
         for normal, span in self.normals.items():
-            active, places = normal.payload.active, np.arange(span.start, span.stop)
+            active, places = normal.active, np.arange(span.start, span.stop)
             unit = normal.home if active is None else Unit("active", len(places))
             value = take(point, Route(unit, self.free + places))
             value = self._chart.tracked(value, span) if normal in self.centred else value
@@ -60,7 +60,7 @@ class Target:
     def _standard_probe(self) -> np.ndarray:
         """The outer node of the three-point Gauss-Hermite rule, with arbitrary signs, for the standardised normals."""
         probe = np.zeros(self.normal_count)
-        for normal in self.density.standardised.intersection(self.normals):
+        for normal in filter(self.density.standardised.__contains__, self.normals):
             probe[self.normals[normal]] = np.sqrt(3)
         return np.concatenate([np.zeros(self.free), probe * np.random.default_rng(0).choice([-1, 1], len(probe))])
 
@@ -86,10 +86,10 @@ class Target:
         return self.program.draw(point)
 
 
-def _spans(likelihood: Node, first: Container[Node]) -> dict[Node, slice]:
+def _spans(likelihood: Node, first: Container[Node]) -> dict[StandardNormal, slice]:
     """Where each normal's active elements lie among those of all."""
     spans, start = {}, 0
-    for normal in sorted(leaves([likelihood], "effect"), key=lambda normal: normal not in first):
-        count = normal.home.size if normal.payload.active is None else int(normal.payload.active.sum())
+    for normal in sorted(leaves([likelihood], StandardNormal), key=lambda normal: normal not in first):
+        count = normal.home.size if normal.active is None else int(normal.active.sum())
         spans[normal], start = slice(start, start + count), start + count
     return spans

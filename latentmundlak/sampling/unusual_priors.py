@@ -16,10 +16,10 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph import ancestors
 
 from latentmundlak.compat.adapter import THROUGH_NUMPY
-from latentmundlak.expression.nodes import ZERO, Node, as_node, parameter
+from latentmundlak.expression.nodes import ZERO, Node, ParameterEntry, as_node
 from latentmundlak.expression.numeric import Evaluator, at_zero
-from latentmundlak.graph.parameters import Parameter, ParameterTable
-from latentmundlak.sampling.general.pymc_model import along_first_axis, entry_names, random_variable
+from latentmundlak.graph.parameters import Parameter, ParameterTable, along_first_axis
+from latentmundlak.sampling.general.pymc_model import entry_names, random_variable
 from latentmundlak.sampling.tracing import Untraceable, followed
 
 _UNBOUNDED = (-np.inf, np.inf)
@@ -63,7 +63,7 @@ class UnusualPriors:
             dependants = sum(np.prod(_value_shape(child, model)) for child in children) / positions.size
             lower, upper = bounds[variable.name] or _UNBOUNDED
             self.entries.append(Entries(positions, lower, upper, dependants))
-            values[model.rvs_to_values[variable]] = np.asarray(np.frompyfunc(parameter, 1, 1)(positions))
+            values[model.rvs_to_values[variable]] = np.asarray(np.frompyfunc(ParameterEntry, 1, 1)(positions))
         names = [variable.name for variable in (*model.free_RVs, *model.deterministics)]
         outputs = [model.logp(), *model.replace_rvs_by_values([model[name] for name in names])]
         density, *arrays = followed(rewrite_pregrad(outputs), values)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial, reduce
 
-from latentmundlak.expression.evaluator.routes import Route, collect, step, take
-from latentmundlak.expression.nodes import ONE, ZERO, Node, Operand, as_node, shared, walk
+from latentmundlak.expression.evaluator.routes import Collect, Put, Route, Take, collect, step, take
+from latentmundlak.expression.nodes import ONE, ZERO, Elementwise, Node, Number, Operand, as_node, shared, walk
 
 _times, _over = partial(step, "mul"), partial(step, "true_div")
 _exp, _log, _gammaln = partial(step, "exp"), partial(step, "log"), partial(step, "gammaln")
@@ -77,10 +77,10 @@ def _pulled(node: Node, operand: int, pull: Node, may_be_unused: bool) -> Node:
         return step("switch", node.args[0], *((pull, ZERO) if operand == 1 else (ZERO, pull))) if operand else ZERO
     rule = _SLOPES[node.op][operand]
     slope = _difference(node, operand) if rule is None else as_node(rule(node, *node.args) if callable(rule) else rule)
-    if not may_be_unused or slope.op == "constant" or pull.op == "constant":
+    if not may_be_unused or isinstance(slope, Number) or isinstance(pull, Number):
         return _times(pull, slope)
     unit = pull.unit or slope.unit
-    return shared(("chain", pull.serial, slope.serial), lambda: Node("chain", (pull, slope), unit))
+    return shared(("chain", pull.serial, slope.serial), lambda: Elementwise("chain", (pull, slope), unit))
 
 
 def pulls_on(point: Node, result: Node) -> list[tuple[Node, Route]]:
@@ -101,15 +101,17 @@ def pulls_on(point: Node, result: Node) -> list[tuple[Node, Route]]:
         else:
             routed[operand].append((pull, Route(user.unit)))
 
-    for node in (node for node in reversed(order) if node in moving and node is not point and node.op != "put"):
+    for node in (
+        node for node in reversed(order) if node in moving and node is not point and not isinstance(node, Put)
+    ):
         pull = reduce(partial(step, "add"), direct.pop(node, ()), collect(routed.pop(node, ()), node.unit))
         if pull is ZERO:
             continue
-        if node.op == "take":
-            routed[node.args[0]].append((pull, node.payload))
-        elif node.op == "collect":
-            for put in (put for put in node.args if put in moving):
-                pass_on(take(pull, put.payload), put, put.args[0])
+        if isinstance(node, Take):
+            routed[node.args[0]].append((pull, node.route))
+        elif isinstance(node, Collect):
+            for put in (put for put in node.puts if put in moving):
+                pass_on(take(pull, put.route), put, put.args[0])
         else:
             if node in optional or node.op in _CHOICES:
                 optional.update(node.args)

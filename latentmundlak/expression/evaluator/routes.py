@@ -17,7 +17,10 @@ from latentmundlak.expression.evaluator.emit import LANES
 from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
+    Data,
+    Elementwise,
     Node,
+    Number,
     Operand,
     Unit,
     apply,
@@ -65,26 +68,51 @@ def single(place: int) -> Route:
     return Route(None, np.array([place]))
 
 
-def setting(unit: Unit) -> Node:
+class Setting(Node):
     """Data that can be overwritten between evaluations."""
-    return Node("setting", unit=unit, payload=in_lanes(np.zeros(unit.size)))
+
+    def __init__(self, unit: Unit) -> None:
+        super().__init__(unit)
+        self.values = in_lanes(np.zeros(unit.size))
+
+
+class Move(Node):
+    """Values on their way along a route."""
+
+    def __init__(self, args: tuple[Node, ...], route: Route) -> None:
+        super().__init__(route.unit, args)
+        self.route = route
+
+
+class Take(Move):
+    pass
+
+
+class Put(Move):
+    pass
+
+
+class Collect(Node):
+    def __init__(self, puts: tuple[Put, ...], unit: Unit | None) -> None:
+        super().__init__(unit, puts)
+        self.puts = puts
 
 
 def take(source: Node, route: Route) -> Node:
     if route.columns is None and source.unit is None:
         return source
-    if route.columns is None and source.op == "data":
-        values = source.payload[route.places]
+    if route.columns is None and isinstance(source, Data):
+        values = source.values[route.places]
         return known(data(values if route.unit else values[0], route.unit))
     assert route.places is not None
     if source.unit is None:
-        source = Node("copy", (source,), Unit("filled", int(route.places.max()) + 1))
-    return Node("take", (source,), route.unit, route)
+        source = Elementwise("copy", (source,), Unit("filled", int(route.places.max()) + 1))
+    return Take((source,), route)
 
 
 def collect(parts: Iterable[tuple[Node, Route]], unit: Unit | None) -> Node:
-    puts = tuple(Node("put", (value,), route.unit, route) for value, route in parts if value is not ZERO)
-    return Node("collect", puts, unit) if puts else ZERO
+    puts = tuple(Put((value,), route) for value, route in parts if value is not ZERO)
+    return Collect(puts, unit) if puts else ZERO
 
 
 def product(matrix: np.ndarray, places: np.ndarray, source: Node, unit: Unit) -> Node:
@@ -107,13 +135,13 @@ def product(matrix: np.ndarray, places: np.ndarray, source: Node, unit: Unit) ->
 def total(value: Node, unit: Unit) -> Node:
     if value.unit is None:
         return step("mul", value, unit.size)
-    return constant(value.payload.sum()) if value.op == "data" else collect([(value, Route(unit))], None)
+    return constant(value.values.sum()) if isinstance(value, Data) else collect([(value, Route(unit))], None)
 
 
 def known(node: Node) -> Node:
     """Data that is the same everywhere is a constant."""
-    if node.op == "data" and node.payload.size and (node.payload == node.payload.flat[0]).all():
-        return constant(node.payload.flat[0])
+    if isinstance(node, Data) and node.values.size and (node.values == node.values.flat[0]).all():
+        return constant(node.values.flat[0])
     return node
 
 
@@ -134,19 +162,19 @@ def _rewritten(op: str, x: Node, y: Node, args: list[Node]) -> Node | None:
             return step("sub" if op == "add" else "add", x, y.args[0])
         case "add" if x.op == "neg":
             return step("sub", y, x.args[0])
-        case "mul" if y.op == "constant" and y.payload == -1:
+        case "mul" if isinstance(y, Number) and y.values == -1:
             return -x
-        case "mul" if x.op == "constant" and x.payload == -1:
+        case "mul" if isinstance(x, Number) and x.values == -1:
             return -y
-        case "true_div" if x.unit is not None and (y.unit is None or y.op == "data"):
+        case "true_div" if x.unit is not None and (y.unit is None or isinstance(y, Data)):
             return step("mul", x, step("true_div", ONE, y))
-        case "switch" if x.op == "constant":
-            return args[1] if x.payload else y
+        case "switch" if isinstance(x, Number):
+            return args[1] if x.values else y
         case "switch" if args[1] is y:
             return y
-        case "pow" if y.op == "constant" and abs(y.payload) in (0.5, 1, 2, 3):
-            power = {0.5: step("sqrt", x), 1: x, 2: x * x, 3: x * x * x}[abs(y.payload)]
-            return power if y.payload > 0 else step("true_div", ONE, power)
+        case "pow" if isinstance(y, Number) and abs(y.values) in (0.5, 1, 2, 3):
+            power = {0.5: step("sqrt", x), 1: x, 2: x * x, 3: x * x * x}[abs(y.values)]
+            return power if y.values > 0 else step("true_div", ONE, power)
         # The chance of a count of zero, which hurdles need.
         case "gammaincc" if x is ONE:
             return step("exp", -y)

@@ -18,10 +18,9 @@ from latentmundlak.expression.evaluator.machine import (
     WORDS,
     machine,
 )
-from latentmundlak.expression.evaluator.routes import Route, in_lanes, padded
-from latentmundlak.expression.nodes import ONE, Node, Unit, constant, walk
+from latentmundlak.expression.evaluator.routes import Collect, Move, Put, Route, Setting, Take, in_lanes, padded
+from latentmundlak.expression.nodes import ONE, Elementwise, Known, Node, Unit, constant, walk
 
-_FIXED = ("constant", "data", "setting")
 # An operation and the side on which a product stands, as one instruction.
 _WITH_PRODUCT = {("add", 0): "mul add", ("add", 1): "mul add", ("sub", 0): "mul sub", ("sub", 1): "sub mul"}
 _WITH_PRODUCT |= {("mul", 0): "mul mul", ("mul", 1): "mul mul"}
@@ -37,7 +36,7 @@ def _for_machine(output: Node) -> Node:
     uses, new, decays = Counter(arg for node in order for arg in node.args), dict[Node, Node](), dict[Node, Node]()
 
     def softened(op: str, x: Node, unit: Unit | None) -> Node:
-        return Node(op, (x, decays.setdefault(x, Node("decay", (x,), unit))), unit)
+        return Elementwise(op, (x, decays.setdefault(x, Elementwise("decay", (x,), unit))), unit)
 
     for node in order:
         op, args, unit = node.op, tuple(new[arg] for arg in node.args), node.unit
@@ -45,15 +44,21 @@ def _for_machine(output: Node) -> Node:
         if op in ("softplus", "sigmoid"):
             new[node] = softened(op, args[0], unit)
         elif op == "logaddexp":
-            gap = Node("switch", (Node("eq", args, unit), constant(0), Node("sub", args, unit)), unit)
-            rest = Node("softplus", (constant(0), Node("decay", (gap,), unit)), unit)
-            new[node] = Node("add", (Node("maximum", args, unit), rest), unit)
-        elif op == "put" and node.payload.places is None:
-            new[node] = Node(op, args[0].args if sides else (*args, ONE), unit, node.payload)
+            gap = Elementwise(
+                "switch", (Elementwise("eq", args, unit), constant(0), Elementwise("sub", args, unit)), unit
+            )
+            rest = Elementwise("softplus", (constant(0), Elementwise("decay", (gap,), unit)), unit)
+            new[node] = Elementwise("add", (Elementwise("maximum", args, unit), rest), unit)
+        elif isinstance(node, Put) and node.route.places is None:
+            new[node] = Put(args[0].args if sides else (*args, ONE), node.route)
+        elif isinstance(node, Move):
+            new[node] = type(node)(args, node.route)
+        elif isinstance(node, Collect):
+            new[node] = Collect(tuple(put for put in args if isinstance(put, Put)), unit)
         elif sides and (op, sides[0]) in _WITH_PRODUCT:
-            new[node] = Node(_WITH_PRODUCT[op, sides[0]], (*args[sides[0]].args, args[1 - sides[0]]), unit)
+            new[node] = Elementwise(_WITH_PRODUCT[op, sides[0]], (*args[sides[0]].args, args[1 - sides[0]]), unit)
         else:
-            new[node] = Node(op, args, unit, node.payload) if args else node
+            new[node] = Elementwise(op, args, unit) if args else node
     return new[output]
 
 
@@ -64,21 +69,23 @@ def _loops(order: list[Node]) -> list[list[Node]]:
     """
 
     def wait(node: Node, arg: Node) -> bool:
-        return node.op != "collect" and (node.op == "take" or arg.op == "collect" or arg.unit is not node.unit)
+        return not isinstance(node, Collect) and (
+            isinstance(node, Take) or isinstance(arg, Collect) or arg.unit is not node.unit
+        )
 
     phases: dict[Node, int] = {}
     for node in order:
         phases[node] = max((phases[arg] + wait(node, arg) for arg in node.args if arg.args), default=0)
     latest: dict[Node, int] = {}
     for node in reversed(order):
-        if node.op not in ("put", "collect"):
+        if not isinstance(node, Put | Collect):
             phases[node] = latest.get(node, 0)
         for arg in node.args:
             needed = phases[node] - wait(node, arg)
             latest[arg] = min(latest.get(arg, needed), needed)
     loops = defaultdict(list)
     for node in order:
-        if node.args and node.op != "collect":
+        if node.args and not isinstance(node, Collect):
             loops[phases[node], node.unit].append(node)
     return [loops[key] for key in sorted(loops, key=lambda key: key[0])]
 
@@ -93,8 +100,8 @@ class Tape:
         self._operands: dict[Node, int] = {}
         self._spare: dict[int, list[int]] = defaultdict(list)
         self._length = 0
-        self._place_fixed(node for node in order if node.op in _FIXED)
-        sums = [node for node in order if node.op == "collect"]
+        self._place_fixed(node for node in order if isinstance(node, Known | Setting))
+        sums = [node for node in order if isinstance(node, Collect)]
         for node in (point, *sums):
             # The lanes past a vector's end have a place of their own to be scattered to.
             self._place(node, self._reserve(8 * padded(_size(node.unit)) + WIDTH * bool(node.unit)), is_whole=True)
@@ -109,15 +116,15 @@ class Tape:
         self.address = self._header.ctypes.data
         self.work = int(lengths @ np.maximum(sizes, LANES)) + sum(array.size for array in self._arrays.values())
 
-    def _place_fixed(self, nodes: Iterable[Node]) -> None:
+    def _place_fixed(self, nodes: Iterable[Known | Setting]) -> None:
         scalars = []
         for node in nodes:
             if node.unit is None:
                 scalars.append(node)
             else:
-                self._arrays[node] = node.payload if node.op == "setting" else in_lanes(node.payload)
+                self._arrays[node] = node.values if isinstance(node, Setting) else in_lanes(node.values)
                 self._operands[node] = self._arrays[node].ctypes.data | BY_BLOCK | IS_VECTOR
-        self._arrays[None] = in_lanes(np.repeat([float(node.payload) for node in scalars], LANES))
+        self._arrays[None] = in_lanes(np.repeat([float(node.values) for node in scalars], LANES))
         first = self._arrays[None].ctypes.data
         self._operands |= {node: first + WIDTH * index for index, node in enumerate(scalars)}
 
@@ -146,7 +153,7 @@ class Tape:
                     if last_user[arg] is node and arg in rooms:
                         size, offset = room = rooms.pop(arg)
                         self._spare[size].append(offset) if loop_of[arg] == number else read_to_the_end.append(room)
-                if node.op != "put":
+                if not isinstance(node, Put):
                     is_whole = loop_of[last_user[node]] != number
                     size = 8 * padded(_size(node.unit) if is_whole else min(_size(node.unit), BLOCK))
                     rooms[node] = size, self._reserve(size)
@@ -160,14 +167,14 @@ class Tape:
     def _instruction(self, node: Node) -> tuple[Any, ...]:
         """Its name, its result and its operands."""
         operands = [self._operands[arg] for arg in node.args]
-        if node.op == "put":
+        if isinstance(node, Put):
             target = self._targets[node]
-            if node.payload.places is None:
+            if node.route.places is None:
                 return "inner", self._operands[target], *operands
-            kind, far, *rest = self._along(node.payload, target, is_written=True)
+            kind, far, *rest = self._along(node.route, target, is_written=True)
             return ("project_back", "poke", "increase", "scatter")[kind], far, *operands, *rest
-        if node.op == "take":
-            kind, *rest = self._along(node.payload, node.args[0], is_written=False)
+        if isinstance(node, Take):
+            kind, *rest = self._along(node.route, node.args[0], is_written=False)
             return ("project", "pick", "copy", "gather")[kind], self._operands[node], *rest
         if node.op not in CALLS:
             return node.op, self._operands[node], *operands

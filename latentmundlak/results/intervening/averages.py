@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +12,25 @@ from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import linear_form, substitute
 from latentmundlak.expression.blocks import evaluate_in_blocks, select
-from latentmundlak.expression.nodes import ONE, ZERO, Node, Unit, add_all, common_unit, finer, leaves, parameter, spread
+from latentmundlak.expression.nodes import (
+    ONE,
+    ZERO,
+    Given,
+    Node,
+    ParameterEntry,
+    StandardNormal,
+    Unit,
+    add_all,
+    common_unit,
+    finer,
+    leaves,
+    spread,
+    values_of,
+)
 from latentmundlak.expression.numeric import Evaluator
 from latentmundlak.expression.polynomials import expanded
-from latentmundlak.graph.builder import Builder, Knowledge
+from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.scope import Knowledge, PendingLag
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 
@@ -48,12 +63,12 @@ class Averages:
     def known(self, draws: np.ndarray) -> Node:
         """A scalar node that takes these values."""
         self.vector = np.vstack([self.vector, draws])
-        return parameter(len(self.vector) - 1)
+        return ParameterEntry(len(self.vector) - 1)
 
     def located(self, root: Node, builder: Builder) -> Node:
         """Notes that the Gaussian processes in the expression are those at the builder's inputs."""
         processes = self.fit.plans(True).hsgp_terms
-        self._samples |= {node: builder.sample for node in leaves([root], "given") if node.payload.name in processes}
+        self._samples |= {node: builder.sample for node in leaves([root], Given) if node.name in processes}
         return root
 
     def scalar(self, node: Node) -> np.ndarray:
@@ -86,32 +101,33 @@ class Averages:
     def _weights(self, weight: Node, variable: Variable, unit: Unit | None) -> np.ndarray:
         """The data's share in an average over the variable's rows, added up within each element of `unit`."""
         if weight.unit is None and unit is None:
-            return np.asarray(weight.payload)
+            return np.asarray(values_of(weight))
         own = self.builder.units.of(variable)
         finest = finer(own, finer(weight.unit, unit))
         assert finest is not None
         shares = spread(row_weights(self.builder, variable), own, finest)
-        shares = shares / shares.sum() * spread(weight.payload, weight.unit, finest)
+        shares = shares / shares.sum() * spread(values_of(weight), weight.unit, finest)
         return shares if unit in (None, finest) else np.bincount(finest.parents[unit], shares, unit.size)
 
-    def _population_moment(self, nodes: list[Node]) -> Node | None:
+    def _population_moment(self, nodes: Sequence[Node]) -> Node | None:
         """The mean of a product of at most two group effects. None for any other product."""
         names = {record.name for record in self.fit.table.effects.values()}
-        if len(nodes) > 2 or not all(node.op == "given" and node.payload.name in names for node in nodes):
+        fitted = [node for node in nodes if isinstance(node, Given) and node.name in names]
+        if len(nodes) > 2 or len(fitted) < len(nodes):
             return None
-        drawn = [self.fit.outputs[node.payload.name].nodes[node.payload.element] for node in nodes]
-        forms = [linear_form(node, lambda part: part.op in ("effect", "given")) for node in drawn]
+        drawn = [self.fit.outputs[node.name].nodes[node.element] for node in fitted]
+        forms = [linear_form(node, lambda part: isinstance(part, StandardNormal | Given)) for node in drawn]
         if common_unit(loading for form in forms for loading in form.values()) is not None:
             return None
         if len(forms) < 2:
             return forms[0].get(ONE, ZERO) if forms else ONE
         return add_all(loading * forms[1].get(normal, ZERO) for normal, loading in forms[0].items())
 
-    def covariance(self, first: Node, second: Node) -> Node:
+    def covariance(self, first: Given, second: Given) -> Node:
         """Of two normal group effects, in the population."""
         both, *means = (self._population_moment(nodes) for nodes in ([first, second], [first], [second]))
         if both is None or means[0] is None or means[1] is None:
-            raise ModelError(f"The variance of {first.payload.name} differs between groups.")
+            raise ModelError(f"The variance of {first.name} differs between groups.")
         return both - means[0] * means[1]
 
     def in_chunks(
@@ -120,27 +136,27 @@ class Averages:
         """Some elements of the unit at a time, with the roots' values there: root by element by draw."""
         if order is None:
             order = np.lexsort([np.arange(unit.size), *(unit.parents[p] for p in sorted(unit.parents, key=_by_size))])
-        fitted = [node for node in leaves(roots, "given") if node.unit is not None]
+        fitted = [node for node in leaves(roots, Given) if node.unit is not None]
         step = max(1, _CHUNK_VALUES // (self.fit.size * max(len(roots), len(fitted))))
         for index in np.split(order, range(step, len(order), step)):
             yield index, self._evaluated(roots, fitted, unit, index)
 
-    def _evaluated(self, roots: list[Node], fitted: list[Node], unit: Unit, index: np.ndarray) -> np.ndarray:
+    def _evaluated(self, roots: list[Node], fitted: list[Given], unit: Unit, index: np.ndarray) -> np.ndarray:
         needed = select(roots, unit, np.sort(index))
         values = {node: self._fitted(node, needed[node.home]) for node in fitted}
 
-        def supply(node: Node, at: np.ndarray) -> np.ndarray:
+        def supply(node: Given, at: np.ndarray) -> np.ndarray:
             return np.asarray(values[node][np.searchsorted(needed[node.home], at)], dtype=float)
 
         return evaluate_in_blocks(roots, unit, self.vector, supply, index)
 
-    def _fitted(self, node: Node, index: np.ndarray) -> np.ndarray:
-        if node.payload.name not in self.fit.plans(True).hsgp_terms:
+    def _fitted(self, node: Given, index: np.ndarray) -> np.ndarray:
+        if node.name not in self.fit.plans(True).hsgp_terms:
             return self.fit.given(node, index)
         if node not in self._processes:
             sample = self._samples.get(node, self.builder.sample)
-            self._processes[node] = FittedValues(self.fit, sample, 0).process(node.payload.name)
-        return self._processes[node][(index, *node.payload.element)]
+            self._processes[node] = FittedValues(self.fit, sample, 0).process(node.name)
+        return self._processes[node][(index, *node.element)]
 
 
 def _by_size(unit: Unit) -> int:
@@ -149,7 +165,7 @@ def _by_size(unit: Unit) -> int:
 
 def without_lag(node: Node) -> Node:
     """A series' previous deviation from its level is zero on average."""
-    return substitute([node], dict.fromkeys(leaves([node], "lag"), ZERO))[0]
+    return substitute([node], dict.fromkeys(leaves([node], PendingLag), ZERO))[0]
 
 
 def row_weights(builder: Builder, variable: Variable) -> np.ndarray:

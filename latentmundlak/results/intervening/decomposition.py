@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from latentmundlak.design.groups import summing_matrix
 from latentmundlak.design.records import Variable
-from latentmundlak.expression.nodes import ONE, Node, Unit, finer, spread
+from latentmundlak.expression.nodes import ONE, Node, Unit, finer, spread, values_of
 from latentmundlak.expression.polynomials import assembled, expanded
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.intervening.averages import Averages, row_weights
+from latentmundlak.support.sums import summing_matrix
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Analysis:
         plain = {key: weight for key, weight in polynomial.items() if all(part.unit is None for part in key)}
         self.rest = assembled({key: weight for key, weight in polynomial.items() if key not in plain})
         plain = {key: weight for key, weight in plain.items() if weight.unit is not None}
-        columns = [spread(weight.payload, weight.unit, self.rows) for weight in plain.values()]
+        columns = [spread(values_of(weight), weight.unit, self.rows) for weight in plain.values()]
         self.columns = np.column_stack([np.empty((self.rows.size, 0)), *columns])
         self.columns -= np.average(self.columns, axis=0, weights=self.weights)
         slopes = [averages.scalar(assembled({key: ONE})) for key in plain]

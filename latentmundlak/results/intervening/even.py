@@ -10,7 +10,7 @@ from formulae.terms.call_resolver import LazyCall, LazyVariable
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.design.sample import Sample
-from latentmundlak.expression.nodes import Node, add_all, data, parameter
+from latentmundlak.expression.nodes import Node, ParameterEntry, add_all, data
 from latentmundlak.formula.calls import Lazy, Special
 from latentmundlak.formula.evaluation import BOXES
 from latentmundlak.graph.builder import Builder
@@ -63,6 +63,6 @@ def even_slopes(builder: Builder, variable: Variable, formula: Linear, move: Mov
     slots = (builder.table.by_slot[formula.prefix + term.name].positions.reshape(term.width, -1) for term in terms)
     moved = np.flatnonzero(changes)
     return [
-        add_all(parameter(position) * data(change) for position, change in zip(own, changes[moved], strict=True))
+        add_all(ParameterEntry(position) * data(change) for position, change in zip(own, changes[moved], strict=True))
         for own in np.vstack(list(slots))[moved].T
     ]

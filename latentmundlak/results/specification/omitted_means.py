@@ -12,7 +12,6 @@ from latentmundlak.collapse.density import collapsed
 from latentmundlak.collapse.sites import with_sites
 from latentmundlak.design.columns import Term
 from latentmundlak.design.full_device import without_means
-from latentmundlak.design.groups import summing_matrix
 from latentmundlak.design.moments import whitened
 from latentmundlak.design.records import Linear
 from latentmundlak.expression.numeric import Evaluator, at_zero
@@ -20,6 +19,7 @@ from latentmundlak.formula.calls import LISTING_KINDS, GroupKey, column_names
 from latentmundlak.graph.predictors import term_columns
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.specification.finding import Finding
+from latentmundlak.support.sums import summing_matrix
 
 _FALSE_ALARMS = 0.002
 _TOLERATED = 1.0  # standard errors
@@ -55,7 +55,7 @@ def _findings(fit: Fit, linear: Linear, group: GroupKey, covariates: list[Term],
     inverse = np.linalg.pinv(design.T @ design, hermitian=True)
     slopes = inverse @ design.T @ added
     added, residuals = added - design @ slopes, residuals - design @ (inverse @ (design.T @ residuals))
-    basis, by_group = whitened(added.T @ added / len(added)), summing_matrix(codes, codes.max() + 1)
+    basis, by_group = whitened(added.T @ added / len(added)), summing_matrix(codes, int(codes.max()) + 1)
     if not 0 < 2 * basis.shape[1] < codes.max():
         return
     scores = by_group @ (added * residuals[:, None])
@@ -115,7 +115,7 @@ def _standardised(columns: np.ndarray) -> np.ndarray:
 
 def _decorrelated(design: np.ndarray, added: np.ndarray, values: np.ndarray, codes: np.ndarray) -> list[np.ndarray]:
     """Less the share of their group means that leaves the residuals of a group's rows uncorrelated."""
-    sizes, by_group = np.bincount(codes), summing_matrix(codes, codes.max() + 1)
+    sizes, by_group = np.bincount(codes), summing_matrix(codes, int(codes.max()) + 1)
     residuals = values - design @ np.linalg.lstsq(design.T @ design, design.T @ values)[0]
     means = by_group @ residuals / sizes
     within = np.square(residuals - means[codes]).sum() / max(len(codes) - len(sizes), 1)

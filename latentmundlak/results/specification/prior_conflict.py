@@ -7,10 +7,9 @@ import numpy as np
 from scipy import special, stats
 
 from latentmundlak.errors import listing
-from latentmundlak.graph.parameters import Parameter
+from latentmundlak.graph.parameters import Parameter, along_first_axis
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.specification.finding import Finding
-from latentmundlak.sampling.general.pymc_model import along_first_axis
 
 _BY_CHANCE = 0.002  # that a parameter drawn from its prior counts as in conflict with it
 _MOVES = 0.5  # posterior sds

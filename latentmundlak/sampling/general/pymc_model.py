@@ -1,6 +1,5 @@
 """A model's expressions as a PyMC model."""
 
-import copy
 import math
 from typing import Any
 
@@ -12,16 +11,25 @@ from pymc.distributions.transforms import Interval, ordered
 
 from latentmundlak.collapse.density import general, summed_over_choices
 from latentmundlak.compat import adapter
-from latentmundlak.expression.nodes import ZERO, Node, leaves
+from latentmundlak.expression.nodes import (
+    ZERO,
+    Choice,
+    Data,
+    Dot,
+    Given,
+    ParameterEntry,
+    StandardNormal,
+    Unknown,
+    leaves,
+    values_of,
+)
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.families import Distribution
-from latentmundlak.graph.observations import ROW_DIM, Observation, Output
-from latentmundlak.graph.parameters import GroupEffects, Parameter, ParameterTable
+from latentmundlak.graph.observations import OBS_DIM, ROW_DIM, Observation, Output
+from latentmundlak.graph.parameters import GroupEffects, Parameter, ParameterTable, along_first_axis
 from latentmundlak.priors.kinds import Bounded, PerLevel, support
 from latentmundlak.sampling.general.recorded_variable import RecordedVariable
 from latentmundlak.sampling.general.symbolic import Tensor, Translator
-
-OBS_DIM = "__obs__"
 
 
 def entry_names(name: str, prior: Prior) -> list[str]:
@@ -69,16 +77,6 @@ def _increasing(lower: float, upper: float, shape: tuple[int, ...]) -> np.ndarra
     return np.linspace(lower, upper, math.prod(shape) + 2)[1:-1].reshape(shape)
 
 
-def along_first_axis(prior: Prior, parameter: Parameter) -> Prior:
-    """A prior with one argument per column of a term applies alike to each level of the response."""
-    if len(parameter.shape) < 2:
-        return prior
-    result = copy.copy(prior)
-    is_per_column = lambda value: isinstance(value, np.ndarray) and value.shape == parameter.shape[:1]  # noqa: E731
-    result.args = {key: value[:, None] if is_per_column(value) else value for key, value in prior.args.items()}
-    return result
-
-
 class ModelTranslator(Translator):
     """Declares the parameters in the model in context, and its other unknowns as expressions ask for them."""
 
@@ -87,7 +85,7 @@ class ModelTranslator(Translator):
         self.builder, self.table, self.hsgp_terms = builder, builder.table, hsgp_terms
         self.offsets = builder.offsets if groups_offsets else {}
         self.model = pm.modelcontext(None)
-        self.normals: dict[Node, str] = {}
+        self.normals: dict[StandardNormal, str] = {}
         self.model.add_coords({OBS_DIM: np.arange(builder.sample.size)})
         self.model.add_coords({dim: self.table.coordinate(dim) for dim in self.table.dims()})
         in_bambi_order = sorted(self.table.parameters, key=lambda parameter: parameter.slot.kind != "scalar")
@@ -102,35 +100,35 @@ class ModelTranslator(Translator):
             parameter.name, along_first_axis(parameter.prior, parameter), parameter.dims, parameter.dims
         )
 
-    def parameters(self, node: Node) -> Tensor:
-        positions = np.atleast_1d(node.payload[1] if node.op == "dot" else node.payload)
+    def parameters(self, node: ParameterEntry | Dot) -> Tensor:
+        positions = np.atleast_1d(node.positions if isinstance(node, Dot) else node.position)
         pieces = []
         for run in np.split(positions, np.flatnonzero(np.diff(self.owners[positions])) + 1) if len(positions) else ():
             parameter = self.table.parameters[self.owners[run[0]]]
             values, places = self.variables[parameter], run - parameter.positions.flat[0]
-            if node.op == "parameter":
+            if isinstance(node, ParameterEntry):
                 return values.ravel()[places[0]] if parameter.dims else values
             pieces.append(
                 values.ravel() if np.array_equal(run, parameter.positions.ravel()) else values.ravel()[places]
             )
         return pt.concatenate(pieces) if pieces else pt.zeros(0)
 
-    def unknown(self, node: Node) -> Tensor:
-        if node.op == "given":
-            name = node.payload.name
+    def unknown(self, node: Unknown) -> Tensor:
+        if isinstance(node, Given):
+            name = node.name
             return (self.model[name] if name in self.model.named_vars else self._given(name))[
-                (slice(None), *node.payload.element)
+                (slice(None), *node.element)
             ]
         if node in self.offsets:
             record, index = self.offsets[node]
             name = f"{record.name}_offset"
             values = self.model[name] if name in self.model.named_vars else pm.Normal(name, 0, 1, dims=record.dims)
             return values[(slice(None), *index)]
-        assert node.unit is not None
-        name = self.normals[node] = self.table.naming.of(f"{node.payload.name}_offset")
-        if node.payload.active is None:
+        assert isinstance(node, StandardNormal) and node.unit is not None
+        name = self.normals[node] = self.table.naming.of(f"{node.name}_offset")
+        if node.active is None:
             return pm.Normal(name, 0, 1, shape=node.unit.size)
-        places = np.flatnonzero(node.payload.active)
+        places = np.flatnonzero(node.active)
         return pt.zeros(node.unit.size)[places].set(pm.Normal(name, 0, 1, shape=len(places)))
 
     def _given(self, name: str) -> Tensor:
@@ -160,10 +158,10 @@ def hsgp_terms_of(table: ParameterTable) -> dict[str, Any]:
 def add_general(translate: ModelTranslator, observations: list[Observation], outputs: list[Output]) -> None:
     """Every variable, with every latent value sampled."""
     for output in outputs:
-        is_declared = output.is_offset or all(node.op == "given" for node in output.nodes.values())
-        if not is_declared and not leaves(output.nodes.values(), "choice"):
+        is_declared = output.is_offset or all(isinstance(node, Given) for node in output.nodes.values())
+        if not is_declared and not leaves(output.nodes.values(), Choice):
             _add_output(translate, output)
-    enumerated = [o for o in observations if leaves([o.density], "choice")]
+    enumerated = [o for o in observations if leaves([o.density], Choice)]
     for observation in observations:
         if observation not in enumerated:
             _add_observation(translate, observation)
@@ -205,7 +203,7 @@ def _add_observation(translate: ModelTranslator, observation: Observation) -> No
     name = table.naming.of(variable.name) + ("" if variable.spec.is_outcome else "_observed")
     if variable.spec.is_outcome:
         _add_family_parameters(translate, observation)
-    if any(node.op != "data" for node in observation.value) or observation.correction is not ZERO:
+    if any(not isinstance(node, Data) for node in observation.value) or observation.correction is not ZERO:
         pm.Potential(name, translate.filled(observation.density + observation.correction, unit).sum())
         return
     is_whole, rows = observation.is_counted.all(), np.flatnonzero(observation.is_counted)
@@ -213,7 +211,7 @@ def _add_observation(translate: ModelTranslator, observation: Observation) -> No
     tensors = [translate.on(node, unit) for node in (observation.predictor or ZERO, *args)]
     predictor, *tensors = [tensor if is_whole or not tensor.ndim else tensor[rows] for tensor in tensors]
     parameters, _ = distribution.split(tensors)
-    value = [node.payload[rows] for node in observation.value]
+    value = [values_of(node)[rows] for node in observation.value]
     kind, arguments, observed = distribution.arguments(parameters, value)
     dims: tuple[str, ...] | None = (OBS_DIM,) if is_whole and is_response and np.ndim(observed) == 1 else None
     if is_whole and variable.coding.shape in ("multinomial", "multivariate"):

@@ -8,7 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from latentmundlak.design.recording import LEFT, RIGHT
-from latentmundlak.expression.nodes import Given, Unit, data, given
+from latentmundlak.expression.nodes import Given, Unit, data
 from latentmundlak.graph.families import Distribution
 from latentmundlak.graph.tails import Law, Limits, recorded_density
 from latentmundlak.graph.truncated_draws import BoundedDraws
@@ -39,7 +39,7 @@ class RecordedVariable:
         coding, unit, translate = self.distribution.coding, Unit("rows", len(self.weights)), Translator()
 
         def node(tensor: Tensor) -> Any:
-            made = given(Given("input"), unit)
+            made = Given("input", unit)
             translate.tensors[made] = tensor
             return made
 

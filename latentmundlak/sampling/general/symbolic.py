@@ -4,7 +4,7 @@ from typing import Any
 
 import pytensor.tensor as pt
 
-from latentmundlak.expression.nodes import Node, Unit, walk
+from latentmundlak.expression.nodes import Dot, Foreign, Known, Node, ParameterEntry, Sum, Unit, Unknown, walk
 
 type Tensor = Any
 
@@ -15,11 +15,11 @@ class Translator:
     def __init__(self) -> None:
         self.tensors: dict[Node, Tensor] = {}
 
-    def parameters(self, node: Node) -> Tensor:
+    def parameters(self, node: ParameterEntry | Dot) -> Tensor:
         """The value of a parameter node, or the coefficients of a dot node."""
         raise NotImplementedError
 
-    def unknown(self, node: Node) -> Tensor:
+    def unknown(self, node: Unknown) -> Tensor:
         raise NotImplementedError
 
     def __call__(self, root: Node) -> Tensor:
@@ -39,28 +39,24 @@ class Translator:
         return pt.full(unit.size, self(node)) if node.unit is None else self.on(node, unit)
 
     def _translate(self, node: Node) -> Tensor:
-        match node.op:
-            case "constant":
-                return pt.constant(node.payload, dtype="float64")
-            case "data":
-                return pt.constant(node.payload)
-            case "parameter":
+        match node:
+            case Known():
+                return pt.constant(node.values, dtype="float64")
+            case ParameterEntry():
                 return self.parameters(node)
-            case "dot":
-                return pt.constant(node.payload[0]) @ self.parameters(node)
-            case "effect" | "given":
+            case Dot():
+                return pt.constant(node.matrix) @ self.parameters(node)
+            case Unknown():
                 return self.unknown(node)
-            case "sum":
-                values = self.filled(node.args[0], node.payload)
+            case Sum():
+                values = self.filled(node.args[0], node.source)
                 if node.unit is None:
                     return values.sum()
-                return pt.zeros(node.unit.size)[node.payload.parents[node.unit]].inc(values)
+                return pt.zeros(node.unit.size)[node.source.parents[node.unit]].inc(values)
         args = [self.on(arg, node.unit) for arg in node.args]
+        if isinstance(node, Foreign):
+            return node.function.of_tensors(args)
         match node.op:
-            case "density":
-                return node.payload.log_density(args)
-            case "link":
-                return node.payload.linkinv_backend(*args)
             case "i0e":
                 return pt.ive(0, *args)
             case "lt" | "le" | "eq":

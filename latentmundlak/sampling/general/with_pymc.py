@@ -11,11 +11,12 @@ import pytensor.tensor as pt
 import xarray as xr
 from arviz_base import from_dict
 
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.compat.adapter import THROUGH_NUMPY
 from latentmundlak.errors import ModelError
+from latentmundlak.expression.nodes import Given
 from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.general.pymc_model import ModelTranslator, entry_names
+from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.settings import Settings, nutpie_refusals
 
 
@@ -36,7 +37,9 @@ def variational(model: pm.Model, settings: Settings) -> Any:
 
 def sample(plan: Plan, model: pm.Model, translate: ModelTranslator, settings: Settings) -> RawDraws:
     _require_folder()
-    outputs = {name for name, output in plan.outputs.items() if any(n.op != "given" for n in output.nodes.values())}
+    outputs = {
+        name for name, output in plan.outputs.items() if any(not isinstance(n, Given) for n in output.nodes.values())
+    }
     outcome = plan.table.design.outcome
     skipped = {name for name in outputs if not plan.outputs[name].is_offset}
     skipped |= {plan.table.naming.of(name) for name in outcome.family_parameters if name in outcome.predictors}
@@ -152,13 +155,13 @@ def _raw_draws(
             None if found is not None else np.broadcast_to(parameter.prior.args["value"], parameter.shape)[..., None]
         )
         vector[parameter.positions] = constant if found is None else flat(found)
-    normals = {node.payload.name: flat(variables.pop(name)) for node, name in translate.normals.items()}
+    normals = {node.name: flat(variables.pop(name)) for node, name in translate.normals.items()}
     offsets = {
         record.name: flat(variables.pop(f"{record.name}_offset"))
         for record in dict.fromkeys(r for r, _ in translate.offsets.values())
     }
     normals |= {
-        node.payload.name: np.moveaxis(offsets[record.name], 0, -2)[index]
+        node.name: np.moveaxis(offsets[record.name], 0, -2)[index]
         for node, (record, index) in translate.offsets.items()
     }
     hidden = {name for parameter in plan.table.parameters for name in entry_names(parameter.name, parameter.prior)}

@@ -5,7 +5,6 @@ import xarray as xr
 
 from latentmundlak.collapse import density as passes
 from latentmundlak.collapse.density import Density, Site
-from latentmundlak.collapse.plan import Plan
 from latentmundlak.design.records import Design
 from latentmundlak.graph.parameters import Naming, ParameterTable
 from latentmundlak.priors.slots import Slot
@@ -13,6 +12,7 @@ from latentmundlak.results.deferred import STATE_GROUP, state_of
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.recovery import Recovery
 from latentmundlak.results.tree import draws_along
+from latentmundlak.sampling.plan import Plan
 
 _MOST_ELIMINATED, _MOST_STANDARDISED = 8, 3
 
@@ -27,7 +27,7 @@ def in_model_coordinates(design: Design, slots: dict[str, Slot], naming: Naming,
         return idata  # var_names= kept too little to make any value from
     plan, state = plans[bool(old.attrs["collapse"])], old.sel(fit.coords)
     density = _density(plan, state)
-    arrays = {node.payload.name: state[naming.of(f"normal {node.payload.name}")] for node in density.sampled()}
+    arrays = {node.name: state[naming.of(f"normal {node.name}")] for node in density.sampled()}
     normals = {name: draws_along(array, array.dims[2:]) for name, array in arrays.items()}
     chains, draws = int(old.attrs["chains"]), int(old.attrs["draws"])
     chosen = np.ravel(fit.coords["chain"][:, None] * draws + fit.coords["draw"])
