@@ -7,6 +7,7 @@ from formulae import terms as formulae_terms
 from formulae.matrices import ResponseMatrix
 
 from latentmundlak.compat import adapter
+from latentmundlak.design.columns import Term
 from latentmundlak.design.recording import bare
 from latentmundlak.design.records import GroupTerm, Linear
 from latentmundlak.design.sample import Rows
@@ -85,7 +86,7 @@ def _term_views(table: ParameterTable, formula: Linear, rows: Rows) -> dict[str,
         if slot is not None and slot.kind == "hsgp":
             views[term.name] = adapter.hsgp_term(term.source, slot.prior, prefix)
         else:
-            views[term.name] = adapter.common_term_view(term.source, slot and slot.prior, prefix)
+            views[term.name] = adapter.common_term_view(term.source or _source_of(term), slot and slot.prior, prefix)
     for effect in formula.effects:
         codes = rows.pick(rows.sample.grouping(effect.group).codes)
         prior = table.slots[formula.prefix + effect.name].prior
@@ -95,6 +96,14 @@ def _term_views(table: ParameterTable, formula: Linear, rows: Rows) -> dict[str,
         if alias := table.naming.aliases.get(formula.prefix + name):
             view.alias = alias
     return views
+
+
+def _source_of(term: Term) -> Any:
+    """Stands for a term that no formula spelt, such as the mean of an interaction."""
+    source = formulae_terms.Term(formulae_terms.Variable(term.name))
+    source.kind, source.data = term.kind, term.plug_in
+    source.components[0].kind = term.kind
+    return source
 
 
 def _as_formulae(effect: GroupTerm, rows: Rows) -> Any:

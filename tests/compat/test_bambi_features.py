@@ -76,7 +76,9 @@ class TestWithoutSampling:
         density, means = at_point(ours, [ours.logp([outcome], sum=False)[0], mean], point)
 
         data = make_data().assign(known=lambda frame: means[frame["g"]])
-        plugged = beside(formulas, family, data, bambi, "known", center_predictors=False)
+        # Bambi rescales a process's inputs under its own priors, so it gets these.
+        kernels = {name: slot.prior for name, slot in model.table.slots.items() if slot.kind == "hsgp"}
+        plugged = beside(formulas, family, data, bambi, "known", center_predictors=False, priors=kernels)
         plugged.build()
         theirs = plugged.backend.model
         point = {value.name: point[value.name.replace("known", LATENT)] for value in theirs.value_vars}

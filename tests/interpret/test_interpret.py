@@ -143,6 +143,7 @@ def test_the_typical_group_has_the_average_mean_of_an_interaction():
     np.testing.assert_allclose(
         interpret.predictions(model, idata, "X").summary.estimate, 2 * families().eval("X * Z").mean()
     )
+    assert "between(X:Z, gr=id) ~ Normal" in str(model)
 
 
 def test_a_predictor_with_gaps_by_group_is_varied_in_the_typical_group():

@@ -105,7 +105,7 @@ def test_every_reported_name_is_a_key():
         "1|g_sigma": ("exponential(2)", stats.expon(scale=0.5)),
         "sigma": ("normal(0, 3)", stats.halfnorm(0, 3)),
         "x_Intercept": (Prior("Laplace", mu=1, b=2), stats.laplace(1, 2)),
-        "x_z": ("normal(0, 4)", stats.norm(0, 4)),
+        "x_covariates(gr=g)": ("normal(0, 4)", stats.norm(0, 4)),
         "x_1|g_sigma": ("cauchy(0, 2)", stats.halfcauchy(0, 2)),
         "x_sigma": ("normal(1, 2)", stats.truncnorm(-0.5, np.inf, 1, 2)),
     }
@@ -387,7 +387,7 @@ UNITLESS = [
     ("y ~ within(x, gr=g) + between(x, gr=g) + z + (1|g)", "gaussian"),
     ("y ~ within(x, gr=g, latent=True) + latent(x, gr=g, scale='sd') + (1|g)", "gaussian"),
     ("y ~ me(x, w) + z + a + (1|g)", "t"),
-    (f"two ~ x + z + {LATENT} + (1|g)", "bernoulli"),
+    (f"two['yes'] ~ x + z + {LATENT} + (1|g)", "bernoulli"),
     (f"k ~ x + z + {LATENT} + (1|g)", "poisson"),
     (f"rank ~ x + z + {LATENT} + (1|g)", "cumulative"),
     (f"h ~ x + z + {LATENT} + (1|g)", "categorical"),
