@@ -3,7 +3,9 @@
 import numpy as np
 
 from latentmundlak.design import shared_noise, submodels
-from latentmundlak.design.estimates import true_means
+from latentmundlak.design.columns import Term
+from latentmundlak.design.covariate_means import CovariateMeans
+from latentmundlak.design.estimates import Informants
 from latentmundlak.design.exposures import of_exposure
 from latentmundlak.design.levels import Level, varies
 from latentmundlak.design.origins import Terms
@@ -25,7 +27,7 @@ def add_default_submodels(terms: Terms) -> None:
 
 def add_true_means(terms: Terms) -> None:
     for variable in terms.variables.values():
-        for group in variable.spec.mean_groups:
+        for group in terms.sample.finest_first(variable.spec.mean_groups):
             if group not in variable.spec.adjusted and not variable.spec.own_lag:
                 _add_true_mean(variable, group, terms)
 
@@ -51,16 +53,38 @@ def _add_true_mean(variable: Variable, group: GroupKey, terms: Terms) -> None:
         varying or any(has_latent_parts) or not all(sample.nests(group, k) for k in levels)
     ):
         raise _refusal(variable, group, f"its predictor varies inside the groups, on the scale of the {link} link")
-    means = None
-    if varying:
-        constant = [o for o in origins if o not in varying and not terms[o].factors and not terms[o].by_group]
-        level = Level(terms, variable, group, [*varying, *constant], levels)
-        given = level.given(constant)
-        if level.members is None:
-            shared_noise.check_variation_left(level, [*varying], allows_copies=False)
-        is_design = np.concatenate([np.full(len(level.places[o]), level.is_design(o, given)) for o in varying])
-        means = true_means(level, level.of(varying), is_design, given)
-    terms.add_true_mean(variable, group, TrueMean(tuple(varying), means))
+    constant = [origin for origin in origins if origin not in varying and not terms[origin].factors]
+    record = _true_mean(variable, group, terms, varying, constant, levels) if varying else TrueMean((), None)
+    terms.add_true_mean(variable, group, record)
+
+
+def _true_mean(
+    variable: Variable,
+    group: GroupKey,
+    terms: Terms,
+    varying: list[Written],
+    constant: list[Written],
+    levels: list[GroupKey],
+) -> TrueMean:
+    level = Level(terms, variable, group, [*varying, *constant], levels)
+    given, wanted = level.given(origin for origin in constant if not terms[origin].by_group), level.of(varying)
+    if level.members is None:
+        shared_noise.check_variation_left(level, [*varying], allows_copies=False)
+    widths = [len(level.places[origin]) for origin in varying]
+    is_design = np.repeat([level.is_design(origin, given) for origin in varying], widths)
+    is_estimated = ~np.repeat([_has_latent_mean(terms[origin], group, terms) for origin in varying], widths)
+    means, informants = CovariateMeans(level, wanted, is_design, given), []
+    if variable.submodel is None:
+        sources = level.whole.net_within(wanted[:, is_estimated & ~is_design], wanted[:, is_design])
+        target, written = level.seen.net_within(level.target, wanted), np.hstack([given[:, :1], level.of(constant)])
+        found = Informants(level, sources, written, target, is_freed=False)
+        informants = found.terms() if found.evidence.is_clear else []
+    return TrueMean(tuple(varying), means.estimated(), means.errors(is_estimated), level.outer, tuple(informants))
+
+
+def _has_latent_mean(term: Term, group: GroupKey, terms: Terms) -> bool:
+    other = terms.variables.get(str(term.expressions[0])) if len(term.expressions) == 1 else None
+    return other is not None and any(terms.sample.nests(group, key) for key in other.spec.mean_groups)
 
 
 def _add_latent_parts(variable: Variable, origin: Written, group: GroupKey, terms: Terms) -> bool:

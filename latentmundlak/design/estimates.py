@@ -1,4 +1,4 @@
-"""What covariates say about a true mean, and their own true means. docs/mathematics.md derives both."""
+"""What covariates say about a true mean. docs/mathematics.md derives it."""
 
 from dataclasses import dataclass, replace
 
@@ -6,14 +6,14 @@ import numpy as np
 from scipy import stats
 
 from latentmundlak.design.levels import Level
-from latentmundlak.design.moments import Directions, Moments, chance_shares, slopes, whitened
-from latentmundlak.design.plug_ins import link_slope
-from latentmundlak.spec.terms import Estimated, Generated, Shrinkage
+from latentmundlak.design.moments import Moments, chance_shares, slopes, whitened
+from latentmundlak.spec.terms import Estimated, Generated
 
 _LEAST_SIGNAL = 0.02  # of a direction's noise; it sets only how the group sizes are weighted
 _LEAST_REAL = 0.1  # with a smaller share of their fit beyond chance, the columns are left out
 _LEAST_NOISE = 0.05  # with less noise in the means, an error in the within-group slopes does not matter
 _WIDE = 2.5
+_COLLINEAR = 1e-8
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,8 @@ class Informants:
         if not evidence.count or evidence.real_share < _LEAST_REAL:
             return []
         moved = self._without_leak(evidence.leaked_share) if evidence.leaked_share else self
-        unit = level.scales[level.places[level.variable.name].item()] * link_slope(level.variable, level.sample)
-        group, found = ":".join(level.group), moved.directions
-        shrinkage = _shrinkage(level, found.basis @ moved.whitening, replace(found, back=moved.whitening))
+        group, found, unit = ":".join(level.group), moved.directions, level.unit
+        shrinkage = level.shrinkage(found.basis @ moved.whitening, replace(found, back=moved.whitening))
         columns = Estimated(f"covariates(gr={group})", level.group, moved.shrunk @ moved.whitening, shrinkage)
         terms = [Generated(columns, True, abs(unit) * np.sqrt(self.variance) * evidence.prior_sd())]
         if self.is_freed and (errors := moved._errors()) is not None:
@@ -124,51 +123,22 @@ def within_evidence(moments: Moments, columns: np.ndarray, target: np.ndarray, d
     return Evidence(count, 1 - left / total, count / moments.freedom) if is_testable else Evidence(0, 0.0, 1.0)
 
 
-def true_means(level: Level, wanted: np.ndarray, is_design: np.ndarray, given: np.ndarray) -> Estimated:
-    """Of the wanted columns, in their own units. Those of a design are what the group-level terms make them."""
-    moments, design, sampled = level.whole, wanted[:, is_design], wanted[:, ~is_design]
-    net = moments.net_within(sampled, design)
-    found = moments.directions(net, given)
-    # Each column is its design part, which `given` settles, plus its random part.
-    design_part = np.zeros_like(wanted)
-    design_part[:, is_design], design_part[:, ~is_design] = design, sampled - net
-    linear, back = wanted - moments.net_between(design_part, given), np.zeros((len(found.noise), wanted.shape[1]))
-    back[:, ~is_design] = found.back
-    scales = np.nan_to_num(level.scales, posinf=0) @ wanted
-    linear, back = linear * scales + np.eye(len(wanted), 1) * (level.centres @ wanted), back * scales
-    means, shares = moments.all_means @ found.basis, chance_shares(found.signal, found.noise, moments.strata.sizes)
-    errors = (means - _told_by_exposure(level, wanted, given, found, means)) * shares
-    shrinkage = _shrinkage(level, linear, replace(found, back=back))
-    return Estimated("", level.group, moments.all_means @ linear - errors @ back, shrinkage)
+def leftovers(level: Level, columns: np.ndarray, known: np.ndarray) -> list[Generated]:
+    """What columns that share the exposure's noise say beyond the known ones and its own mean, as a lag's first value.
 
-
-def _told_by_exposure(
-    level: Level, columns: np.ndarray, given: np.ndarray, found: Directions, means: np.ndarray
-) -> np.ndarray:
-    """An exposure that is higher than its covariates predict says that their true means are off their estimates too."""
-    moments, told = level.seen, np.zeros_like(means)
-    residual = moments.net_between(moments.net_within(level.target, columns), given)
-    own, means, freedom = moments.means @ residual[:, 0], means[moments.is_seen], moments.between_freedom(given)
-    noise, variance = (residual.T @ moments.within @ residual).item(), own @ own / freedom
-    signal, covariances = max(variance - moments.chance * noise, 0), own @ means / freedom
-    if not means.shape[1] or signal == 0:
-        return told
-    explained = min(np.sum(covariances**2 / (found.signal + moments.chance * found.noise)) / variance, 1)
-    covariances *= Evidence(means.shape[1], explained, means.shape[1] / freedom).real_share
-    covariances = covariances.clip(-np.sqrt(found.signal * signal), np.sqrt(found.signal * signal))
-    weights = covariances / (found.signal + found.noise / level.whole.strata.sizes[moments.is_seen, None])
-    left = np.maximum(signal - weights @ covariances, 0) + noise / moments.sizes
-    told[moments.is_seen] = np.outer((own - (weights * means).sum(axis=1)) / np.maximum(left, 1e-12), covariances)
-    return told
-
-
-def _shrinkage(level: Level, linear: np.ndarray, found: Directions) -> Shrinkage:
-    """The record names only what the estimate reads, so that new rows need no more."""
-    linear, basis = level.on_raw(linear), level.on_raw(found.basis)
-    is_read = linear.any(axis=1) | basis.any(axis=1)
-    sources = tuple(origin for origin in level.origins if is_read[level.places[origin]].any())
-    exposures = tuple(name for name in level.exposures if is_read[level.places[name]].any())
-    rows = np.concatenate([[0], *(level.places[key] for key in (*sources, *exposures))])
-    return Shrinkage(
-        sources, exposures, level.members, linear[rows], basis[rows], found.signal, found.noise, found.back
-    )
+    The exposure cannot tell their slopes, so they are no part of its rows. The outcome tells them.
+    """
+    moments = level.whole
+    own = moments.directions(level.target, known)
+    shares = chance_shares(own.signal, own.noise, moments.strata.sizes)
+    known = np.hstack([known, level.of(level.exposures)])
+    regressors = np.hstack([moments.all_means @ known, moments.all_means @ own.basis * shares])
+    found = np.linalg.lstsq(regressors, moments.all_means @ columns, rcond=_COLLINEAR)[0]
+    residuals = moments.all_means @ columns - regressors @ found
+    whitening = whitened(residuals.T @ residuals / len(residuals))
+    if not 0 < 2 * whitening.shape[1] <= moments.between_freedom(known):
+        return []
+    linear, back = (columns - known @ found[: known.shape[1]]) @ whitening, found[known.shape[1] :] @ whitening
+    shrinkage = level.shrinkage(linear, replace(own, back=back))
+    term = Estimated(f"other_rows(gr={':'.join(level.group)})", level.group, residuals @ whitening, shrinkage)
+    return [Generated(term, True, abs(level.unit) * np.sqrt(moments.chance * own.noise.item() / len(whitening)), True)]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentmundlak.design import shared_noise, submodels
-from latentmundlak.design.estimates import Informants, within_evidence
+from latentmundlak.design.estimates import Informants, leftovers, within_evidence
 from latentmundlak.design.levels import Level, varies
 from latentmundlak.design.origins import Terms
 from latentmundlak.design.plug_ins import link_slope
@@ -38,6 +38,7 @@ class _Exposure:
             ]
             self.sampled = [origin for origin in self.sampled if not submodels.is_made_from(terms[origin], known)]
         self.design: list[Origin] = []
+        self.noisy = submodels.observed_lags(variable, terms) if unit is None else []  # they share other rows' noise
         peers = [v for v in terms.variables.values() if v.spec.mean_groups and not v.spec.own_lag]
         peers = [v for v in peers if v is variable or v not in submodels.dependants(variable, terms.variables)]
         # Covariates can be freed of the exposures' noise only if that is seen in every row.
@@ -47,7 +48,7 @@ class _Exposure:
     def submodel(self) -> SubModel:
         generated: list[Generated] = []
         on_rows: list[Generated] = []
-        if self.sampled or self.shared:
+        if self.sampled or self.shared or self.noisy:
             levels = [self._level(key, [*self.shared, *self.sampled]) for key in self.finest]
             for level in levels:
                 self._screen(level)
@@ -55,6 +56,7 @@ class _Exposure:
             for key in self.keys:
                 level = levels[self.finest.index(key)] if key in self.finest else self._outer_level(key, generated)
                 generated += self._informants(level, levels[0], on_rows).terms()
+            generated += self._leftovers(generated) if self.noisy else []
         chosen = [*map(Generated, [*self.shared, *self.latent]), *on_rows]
         chosen += submodels.within_regressions(self.variable, self.terms) if self.groups else []
         rows = self.variable.measurements(self.sample).rows
@@ -96,6 +98,11 @@ class _Exposure:
         inner = [term.origin for term in generated if not term.is_mean_only]
         return self._level(key, [*self.shared, *self.design, *self.sampled, *inner])
 
+    def _leftovers(self, generated: list[Generated]) -> list[Generated]:
+        known = [*self.shared, *self.design, *(term.origin for term in generated if not term.is_mean_only)]
+        level = self._level(self.finest[0], [*known, *self.noisy])
+        return leftovers(level, level.of(self.noisy), np.hstack([level.given([]), level.of(known)]))
+
     def _given(self, level: Level) -> np.ndarray:
         return level.given(origin for origin in self.shared if not level.varies(origin))
 
@@ -115,12 +122,13 @@ class _Exposure:
         else:
             self._set_design_apart(level, given, constant)
             design = level.of(self._fixed(level))
-            misleading = [o for o in constant if shared_noise.shares_noise(level, o, design, level.given([]))]
+            misleading = [o for o in constant if shared_noise.is_summary(level, o, design)]
             self.shared = [origin for origin in self.shared if origin not in misleading]
             given = self._given(level)
             self.sampled = [o for o in self.sampled if not self._is_copy(level, o)]
             shared_noise.check_variation_left(level, [*self.design, *self.sampled], allows_copies=True)
-            self.sampled = [o for o in self.sampled if not shared_noise.shares_noise(level, o, design, given)]
+            self.noisy += [o for o in self.sampled if shared_noise.shares_noise(level, o, design, given)]
+            self.sampled = [origin for origin in self.sampled if origin not in self.noisy]
             net = level.whole.net_within(level.of(self.sampled), design)
             self.frees_covariates &= not level.whole.directions(net, given).is_fixed.any()
         self.sampled = [o for o in self.sampled if self.terms[o].width <= _NARROW or self._says_something(level, o)]
@@ -130,6 +138,7 @@ class _Exposure:
             self.sampled.remove(origin)
             if shared_noise.is_relative(level, origin):
                 shared_noise.check_centred(level, origin, constant)
+                self.noisy.append(origin)
             else:
                 self.design.append(origin)
 
@@ -170,27 +179,15 @@ class _Exposure:
         return [Generated(o, True, sd / s) for o, s in zip(self.sampled, scales, strict=True)] if sd > 0 else []
 
     def _informants(self, level: Level, finest: Level, on_rows: list[Generated]) -> Informants:
+        """The rows' noise is taken out at the finest level, and that of the groups in between at this one."""
         inner = [o for o in level.origins if o not in (*self.sampled, *self._fixed(level)) and level.varies(o)]
         inner = [origin for origin in inner if origin in self.shared or origin not in finest.origins]
-        sources = (
-            self._sources(level, self.sampled)
-            if level.members is None
-            else _carried(self._sources(finest, self.sampled), finest, level)
-        )
+        lowest = level if level.members is None else finest
+        sources = _carried(self._sources(lowest, self.sampled), lowest, level)
         sources = np.hstack([sources, level.of(origin for origin in inner if origin in self.shared)])
-        rows = [*self._fixed(level), *(term.origin for term in on_rows)]
-        target = level.target
-        if self.variable.spec.unit is None:
-            target = (
-                level.seen.net_within(target, level.of(rows))
-                if level.members is None
-                else _carried(
-                    finest.seen.net_within(finest.target, finest.of(o for o in rows if o in finest.origins)),
-                    finest,
-                    level,
-                )
-            )
-        target = level.seen.net_within(target, level.of(inner))
+        rows = [*self._fixed(level), *(term.origin for term in on_rows)] if self.variable.spec.unit is None else []
+        target = lowest.seen.net_within(lowest.target, lowest.of(o for o in rows if o in lowest.origins))
+        target = level.seen.net_within(_carried(target, lowest, level), level.of(inner))
         return Informants(level, sources, self._given(level), target, self.frees_covariates and level.members is None)
 
 

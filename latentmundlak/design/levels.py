@@ -5,10 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from latentmundlak.design.moments import Moments, Strata
+from latentmundlak.design.moments import Directions, Moments, Strata
 from latentmundlak.design.origins import Terms
+from latentmundlak.design.plug_ins import link_slope
 from latentmundlak.design.records import Variable
-from latentmundlak.spec.terms import GroupKey, Origin
+from latentmundlak.spec.terms import GroupKey, Origin, Shrinkage
 
 _SAME_MEAN = 1e-3  # the share of its variance by which a rounded group mean may differ from the exact one
 _STEADY = 0.25  # of the scatter that the groups' spreads would have in random rows
@@ -29,6 +30,9 @@ class Level:
         """`others` are the variable's further levels, and `exposures` further variables."""
         self.terms, self.variable, self.group, self.sample = terms, variable, group, terms.sample
         self.origins, self.exposures = list(dict.fromkeys(origins)), list(dict.fromkeys([variable.name, *exposures]))
+        others = list(others)
+        outer = [other for other in others if self.sample.nests(group, other) and not self.sample.nests(other, group)]
+        self.outer = self.sample.finest_first(outer)[0] if outer else None
         others = [other for other in others if not self.sample.nests(group, other)]
         inner = self.sample.finest_first(other for other in others if self.sample.nests(other, group))
         self.members, self.crossed = inner[-1] if inner else None, [other for other in others if other not in inner]
@@ -71,9 +75,28 @@ class Level:
         strata = Strata(self.sample, self.group, self.members, rows)
         return Moments(strata, *strata.swept(self.columns, self.group, self.crossed))
 
-    def on_raw(self, combinations: np.ndarray) -> np.ndarray:
-        """The same combinations, of the columns in their own units."""
-        return self._from_raw @ combinations
+    @cached_property
+    def unit(self) -> float:
+        """One unit of the target, on the scale of the variable's link."""
+        return float(self.scales[self.places[self.variable.name].item()] * link_slope(self.variable, self.sample))
+
+    def outer_codes(self) -> np.ndarray:
+        """Each group's place among those of the next level up."""
+        own, codes = self.sample.grouping(self.group), np.zeros(self.whole.strata.count, dtype=np.intp)
+        if self.outer is not None:
+            codes[own.codes] = self.sample.grouping(self.outer).codes
+        return codes
+
+    def shrinkage(self, linear: np.ndarray, found: Directions) -> Shrinkage:
+        """The record names only what the estimate reads, so that new rows need no more."""
+        linear, basis = self._from_raw @ linear, self._from_raw @ found.basis
+        is_read = linear.any(axis=1) | basis.any(axis=1)
+        sources = tuple(origin for origin in self.origins if is_read[self.places[origin]].any())
+        exposures = tuple(name for name in self.exposures if is_read[self.places[name]].any())
+        rows = np.concatenate([[0], *(self.places[key] for key in (*sources, *exposures))])
+        return Shrinkage(
+            sources, exposures, self.members, linear[rows], basis[rows], found.signal, found.noise, found.back
+        )
 
     def varies(self, origin: Origin, group: GroupKey | None = None) -> bool:
         return varies(self.terms, origin, group or self.group)
@@ -86,6 +109,8 @@ class Level:
         own, theirs = means @ columns, means @ varying
         squares = np.square(own).sum(axis=0)
         is_same = np.square(theirs).sum(axis=0)[:, None] + squares - 2 * theirs.T @ own < _SAME_MEAN * squares
+        for index in np.flatnonzero(is_same.any(axis=0)):  # a group's arm or sex is no mean of random rows
+            is_same[:, index] &= len(np.unique(self.columns[:, columns[:, index].argmax()])) > 2
         for index in np.flatnonzero(is_same.any(axis=1)):
             is_same[index] &= not self.is_steady(int(varying[:, index].argmax()))
         return np.hstack([np.eye(len(self.scales), 1), columns[:, ~is_same.any(axis=0)]])

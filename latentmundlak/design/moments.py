@@ -32,10 +32,10 @@ class Strata:
     def of_members(self, columns: np.ndarray) -> np.ndarray:
         """`columns` has all the sample's rows."""
         values = self.rows.pick(columns)
-        return values if self._member_codes is None else _means(values, self._member_codes, len(self.codes))
+        return values if self._member_codes is None else means_by(values, self._member_codes, len(self.codes))
 
     def means(self, members: np.ndarray) -> np.ndarray:
-        return _means(members, self.codes, self.count)
+        return means_by(members, self.codes, self.count)
 
     def swept(self, columns: np.ndarray, group: GroupKey, crossed: list[GroupKey]) -> tuple[np.ndarray, int]:
         """The columns without the effects of large crossed groups, and how many effects that took."""
@@ -44,12 +44,12 @@ class Strata:
         columns = columns.copy() if groupings else columns
         for grouping in groupings * _SWEEPS:
             values = self.rows.pick(columns)
-            deviations = values - _means(values, own, self.count)[own]
-            columns -= _means(deviations, self.rows.pick(grouping.codes), grouping.size)[grouping.codes]
+            deviations = values - means_by(values, own, self.count)[own]
+            columns -= means_by(deviations, self.rows.pick(grouping.codes), grouping.size)[grouping.codes]
         return columns, sum(grouping.size - 1 for grouping in groupings)
 
 
-def _means(values: np.ndarray, codes: np.ndarray, size: int) -> np.ndarray:
+def means_by(values: np.ndarray, codes: np.ndarray, size: int) -> np.ndarray:
     return np.asarray(summing_matrix(codes, size) @ values / np.maximum(np.bincount(codes, minlength=size), 1)[:, None])
 
 
@@ -97,7 +97,7 @@ class Moments:
         distinct, classes = np.unique(self.sizes, return_inverse=True)
         classes = classes if 10 * len(distinct) <= len(classes) else 0 * classes
         own, known = (
-            m - _means(m, classes, len(distinct))[classes] for m in (self.means @ targets, self.means @ given)
+            m - means_by(m, classes, len(distinct))[classes] for m in (self.means @ targets, self.means @ given)
         )
         whitening = whitened(known.T @ known)
         freedom = max(len(classes) - classes.max() - 1 - whitening.shape[1], 1)

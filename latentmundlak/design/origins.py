@@ -19,6 +19,7 @@ from latentmundlak.spec.model import SubModel, TrueMean
 from latentmundlak.spec.terms import (
     Alone,
     Between,
+    BySize,
     Deviation,
     Estimated,
     Generated,
@@ -65,6 +66,11 @@ class Terms:
         variable.true_means[group], start = record, 0
         if record.means is None:
             return
+        linear, rows = variable.predictors[variable.parent], variable.measurements(self.sample).rows
+        assert isinstance(linear, Linear)
+        linear.terms += [self.generated(term, rows) for term in record.informants]
+        if record.errors is not None:
+            variable.mean_errors[group] = partial(self.estimates, record.errors)
         for origin in record.terms:
             places = slice(start, start := start + self.observed(origin, self.sample).shape[1])
             variable.mean_columns[group, self[origin]] = partial(self._some_estimates, record.means, places)
@@ -90,14 +96,20 @@ class Terms:
             if fitted is None:
                 return estimated.values
             result = estimated.values[fitted] * (fitted >= 0)[:, None]
-            if estimated.shrinkage and (fitted < 0).any():
-                result[fitted < 0] = self._shrunk(estimated.shrinkage, estimated.group, sample, unread)[fitted < 0]
+            if estimated.for_new and (fitted < 0).any():
+                result[fitted < 0] = self._of_new(estimated.for_new, estimated.group, sample, unread)[fitted < 0]
             return result
 
         return sample.cached((estimated, unread), values)
 
     def _some_estimates(self, estimated: Estimated, places: slice, sample: Sample) -> np.ndarray:
         return self.estimates(estimated, sample)[:, places]
+
+    def _of_new(self, rule: Shrinkage | BySize, group: GroupKey, sample: Sample, unread: frozenset[str]) -> np.ndarray:
+        if isinstance(rule, Shrinkage):
+            return self._shrunk(rule, group, sample, unread)
+        sizes = Strata(sample, group, rule.members, None).sizes
+        return np.column_stack([np.interp(sizes, rule.sizes, column) for column in rule.values.T])
 
     def _shrunk(self, shrinkage: Shrinkage, group: GroupKey, sample: Sample, unread: frozenset[str]) -> np.ndarray:
         sources = [self.observed(origin, sample) for origin in shrinkage.sources]

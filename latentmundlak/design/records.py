@@ -71,6 +71,7 @@ class Variable:
     submodel: SubModel | None = None  # what its predictor was made from, if it has no formula
     true_means: dict[GroupKey, TrueMean] = field(default_factory=dict)
     mean_columns: dict[tuple[GroupKey, Term], Callable[[Sample], np.ndarray]] = field(default_factory=dict)  # of those
+    mean_errors: dict[GroupKey, Callable[[Sample], np.ndarray]] = field(default_factory=dict)  # of those columns
     added_means: dict[str, tuple[Origin, ...]] = field(default_factory=dict)  # by parameter, for between(gr=)
 
     @property

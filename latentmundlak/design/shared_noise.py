@@ -4,6 +4,7 @@ A function of a row's own exposure needs no finding: docs/mathematics.md shows t
 """
 
 import numpy as np
+import pandas as pd
 
 from latentmundlak.design.levels import Level
 from latentmundlak.design.moments import Moments
@@ -13,6 +14,7 @@ from latentmundlak.spec.terms import Origin
 _EXACT = 1e-4  # a share of variance that is only a file's rounding
 _GLANCE = 2_000  # rows that are enough to compare values
 _RANDOM = 0.5  # from this scatter up, the rows of a column are not a design
+_LEAST_CLASHES = 10  # where so many are expected, none is no accident
 _NEGLIGIBLE = 0.05  # of the variance of the true means
 
 
@@ -23,6 +25,44 @@ def shares_noise(level: Level, origin: Origin, design: np.ndarray, given: np.nda
         or _repeats_values(level, origin, name)
         for name in level.exposures
     )
+
+
+def is_summary(level: Level, origin: Origin, design: np.ndarray) -> bool:
+    """Whether a group-level term was made from the exposure's rows, such as "ever above a limit"."""
+    return shares_noise(level, origin, design, level.given([])) or any(
+        _steps_with_values(level, origin, name) for name in level.exposures
+    )
+
+
+def _steps_with_values(level: Level, origin: Origin, name: str) -> bool:
+    """Whether the term rises, without exception, with the groups' least, mean or largest value, or one in between."""
+    sample = level.sample
+    by_group = pd.Series(level.terms.variables[name].on_rows(sample)).groupby(sample.grouping(level.group).codes)
+    low, mean, high = by_group.agg(["min", "mean", "max"]).to_numpy().T
+    is_seen = np.isfinite(mean)
+    columns = level.whole.all_means[is_seen] @ np.hstack([level.given([]), level.of([origin])])
+    low, mean, high = low[is_seen], mean[is_seen], high[is_seen]
+    distinct, codes = np.unique(columns.round(9), axis=0, return_inverse=True)
+    scores = (distinct @ np.linalg.lstsq(columns, mean)[0])[codes]
+    # Both comparisons deal the groups out again, in an order that the labels and the rows' order do not touch.
+    order = np.lexsort([low, high, mean, scores])
+    other = np.empty_like(order)
+    other[order] = np.random.default_rng(0).permutation(order)
+    return any(
+        not _clashes(scores, start, end)
+        and _clashes(scores[other], start, end) >= _LEAST_CLASHES
+        and _clashes(scores[other], *(v - scores + scores[other] for v in (start, end))) >= _LEAST_CLASHES
+        for start, end in ((low, high), (low, low), (mean, mean), (high, high))
+    )
+
+
+def _clashes(scores: np.ndarray, low: np.ndarray, high: np.ndarray) -> int:
+    """About how many groups lie wholly below one with a lower score, or above one with a higher."""
+    order, slack = np.argsort(scores), np.sqrt(_EXACT) * np.std(low + high) / 2
+    scores, low, high = scores[order], low[order] - slack, high[order]
+    floors = np.r_[-np.inf, np.maximum.accumulate(low)][np.searchsorted(scores, scores)]
+    ceilings = np.r_[np.minimum.accumulate(high[::-1])[::-1], np.inf][np.searchsorted(scores, scores, "right")]
+    return int(min((high < floors).sum(), (low > ceilings).sum()))
 
 
 def _cancels_noise(moments: Moments, columns: np.ndarray, x: np.ndarray, design: np.ndarray, given: np.ndarray) -> bool:

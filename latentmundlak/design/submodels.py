@@ -56,6 +56,13 @@ def candidates_of(variable: Variable, terms: Terms) -> list[Origin]:
     return list({terms[origin].name: origin for origin in found if not is_made_from(terms[origin], barred)}.values())
 
 
+def observed_lags(variable: Variable, terms: Terms) -> list[Origin]:
+    """The terms with the variable's observed earlier values, in the formulas that use it."""
+    found = (origin for user in _users(variable, terms.variables) for origin in _predictor_terms(user, terms))
+    lags = (o for o in found if not terms[o].factors and any(s.kind == "lag" for s in _specials_in(terms[o])))
+    return [origin for origin in lags if is_made_from(terms[origin], [variable])]
+
+
 def _users(variable: Variable, variables: dict[str, Variable]) -> list[Variable]:
     return [
         other

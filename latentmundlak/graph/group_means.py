@@ -21,11 +21,23 @@ _LINK_VARIANCES = {"probit": 1.0, "logit": (15 * math.pi) ** 2 / 768}
 
 def averaged(builder: Scope, variable: Variable, group: GroupKey, shared: Node) -> Node:
     """The link of the rows' mean. Under a curved link that is not the mean of their predictors."""
-    link = variable.coding.family.link[variable.parent].name
+    link, unit = variable.coding.family.link[variable.parent].name, builder.units.group(group)
+    if group in variable.mean_errors and group in variable.spec.mean_groups and group not in dict(variable.spec.sizes):
+        sd = variable.mean_errors[group](builder.sample)[:, -1]
+        shared = shared + data(sd, unit) * StandardNormal(variable.mean_name(group), unit)
     if group not in variable.true_means or link not in ("log", *_LINK_VARIANCES):
         return shared
     variance = _varying_part(builder, variable, group)
     return shared + variance / 2 if link == "log" else shared / sqrt(1 + variance / _LINK_VARIANCES[link])
+
+
+def intercept_weight(builder: Scope, variable: Variable, group: GroupKey, own: GroupKey) -> Node:
+    """A high intercept in `own` says that the covariates' true means are off their estimates too."""
+    levels = [group, variable.true_means[group].outer] if group in variable.mean_errors else []
+    for place, level in enumerate(levels):
+        if level and builder.design.sample.are_same(level, own):
+            return data(1 + variable.mean_errors[group](builder.sample)[:, place], builder.units.group(group))
+    return ONE
 
 
 def _varying_part(builder: Scope, variable: Variable, group: GroupKey) -> Node:

@@ -86,6 +86,8 @@ def linear(
             is_shared = effect.term.kind == "intercept" or at in variable.true_means
             if at is None or (is_shared and builder.units.lies_in(at, effect.group)):
                 multipliers = site.separate_columns(effect.term)
+                if at and effect.term.kind == "intercept":
+                    multipliers = [group_means.intercept_weight(builder, variable, at, effect.group)]
                 parts += [builder.group_effect(effect, (index, level)) * x for index, x in enumerate(multipliers)]
     return add_all(parts)
 

@@ -26,6 +26,10 @@ class TrueMean:
 
     terms: tuple[Written, ...]  # those that vary inside the groups
     means: Estimated | None  # of their columns
+    # The errors of those add a multiple of the group's intercept, one of the outer group's, and a normal of this sd.
+    errors: Estimated | None = None
+    outer: GroupKey | None = None
+    informants: tuple[Generated, ...] = ()  # what a written formula lacks, where its covariates' means predict it
 
 
 @dataclass(frozen=True)

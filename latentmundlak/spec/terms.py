@@ -76,13 +76,22 @@ class Shrinkage:
 
 
 @dataclass(frozen=True, eq=False)
+class BySize:
+    """Gives a new group the values of fitted ones with as many members, by interpolation."""
+
+    members: GroupKey | None
+    sizes: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Estimated:
     """Columns with a value per group that the training data gave."""
 
     name: str
     group: GroupKey
     values: np.ndarray
-    shrinkage: Shrinkage | None  # without it, a new group's values are zero
+    for_new: Shrinkage | BySize | None  # without it, a new group's values are zero
 
 
 type Origin = Written | Alone | Deviation | Between | Mean | Kept | Estimated

@@ -1,0 +1,117 @@
+"""The true means of the covariates on an exposure's rows, and what their errors add. See docs/mathematics.md."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from latentmundlak.design.estimates import Evidence
+from latentmundlak.design.levels import Level
+from latentmundlak.design.moments import chance_shares, means_by, slopes
+from latentmundlak.spec.terms import BySize, Estimated
+
+_NEGLIGIBLE = 2e-3  # of the variance of the exposure's means
+
+
+class CovariateMeans:
+    """The wanted columns' means shrink towards what `given` predicts, and towards those of the next level up.
+
+    Those of a design are what `given` makes them.
+    """
+
+    def __init__(self, level: Level, wanted: np.ndarray, is_design: np.ndarray, given: np.ndarray) -> None:
+        self.level, self.wanted, self.given, moments = level, wanted, given, level.whole
+        design, sampled = wanted[:, is_design], wanted[:, ~is_design]
+        net = moments.net_within(sampled, design)
+        self.found = moments.directions(net, given)
+        # Each column is its design part, which `given` settles, plus its random part.
+        design_part = np.zeros_like(wanted)
+        design_part[:, is_design], design_part[:, ~is_design] = design, sampled - net
+        self.linear = wanted - moments.net_between(design_part, given)
+        self.back = np.zeros((len(self.found.noise), wanted.shape[1]))
+        self.back[:, ~is_design] = self.found.back
+        self.means, self.outer = moments.all_means @ self.found.basis, level.outer_codes()
+        self.outer_signal = self._by_level(self.means, self.means, moments.is_seen)[1].clip(0, self.found.signal)
+        self.signal = self.found.signal - self.outer_signal
+        self.shares = chance_shares(self.signal, self.found.noise, moments.strata.sizes)
+        self.outer_noise = self.signal + moments.chance * self.found.noise
+        self.outer_shares = chance_shares(self.outer_signal, self.outer_noise, np.bincount(self.outer))
+
+    def _by_level(self, first: np.ndarray, second: np.ndarray, is_seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The covariance of two sets of residual means, as its parts within and between the outer groups."""
+        first, second, codes = first[is_seen], second[is_seen], self.outer[is_seen]
+        total = (first * second).sum(axis=0) / max(len(codes) - self.given.shape[1], 1)
+        freedom = len(codes) - len(np.unique(codes))
+        if self.level.outer is None or not freedom:
+            return total, 0 * total
+        inner = ((first - means_by(first, codes, codes.max() + 1)[codes]) * second).sum(axis=0) / freedom
+        return inner, total - inner
+
+    def estimated(self) -> Estimated:
+        """In the columns' own units."""
+        level, found, moments = self.level, self.found, self.level.whole
+        scales = np.nan_to_num(level.scales, posinf=0) @ self.wanted
+        linear = self.linear * scales + np.eye(len(self.wanted), 1) * (level.centres @ self.wanted)
+        back, chance = self.back * scales, self.means
+        shrinkage = level.shrinkage(linear, replace(found, signal=self.signal, back=back))
+        if level.outer is not None and self.outer_signal.any():
+            outer, count = self._of_outer_groups(level.outer), len(self.signal)
+            chance, place = chance - outer.values[self.outer], len(shrinkage.basis) - len(shrinkage.exposures)
+            shrinkage = replace(
+                shrinkage,
+                sources=(*shrinkage.sources, outer),
+                linear=np.insert(shrinkage.linear, [place] * count, 0, axis=0),
+                basis=np.insert(shrinkage.basis, [place] * count, -np.eye(count), axis=0),
+            )
+        return Estimated("", level.group, moments.all_means @ linear - chance * self.shares @ back, shrinkage)
+
+    def _of_outer_groups(self, outer: tuple[str, ...]) -> Estimated:
+        found = replace(self.found, signal=self.outer_signal, noise=self.outer_noise, back=np.eye(len(self.signal)))
+        shrinkage = replace(self.level.shrinkage(found.basis, found), members=self.level.group)
+        values = means_by(self.means, self.outer, len(self.outer_shares)) * (1 - self.outer_shares)
+        return Estimated("", outer, values, shrinkage)
+
+    def errors(self, is_estimated: np.ndarray) -> Estimated | None:
+        """What the errors of those columns' estimates add to the exposure's mean, unless it is next to nothing.
+
+        That is a multiple of the group's intercept, a multiple of the outer group's, and an independent rest.
+        """
+        level, moments = self.level, self.level.seen
+        pulls = self.back @ (slopes(moments.within, level.target, self.wanted)[:, 0] * is_estimated)
+        residual = moments.net_between(moments.net_within(level.target, self.wanted), self.given)
+        own, freedom = moments.all_means @ residual, moments.between_freedom(self.given)
+        inner, outer = (part.item() for part in self._by_level(own, own, moments.is_seen))
+        if not pulls.any() or inner + outer == 0:
+            return None
+        between, outer_between = self._between_slopes(own, inner + outer)
+        unsure = self.signal * self.shares
+        outer_unsure = (self.outer_signal * self.outer_shares)[self.outer]
+        outer_leak = outer_between - between * (1 - self.shares)
+        noise = moments.chance * (residual.T @ moments.within @ residual).item()
+        # An intercept's variance counts as at least its standard error, or a small one would be stretched at random.
+        rest = max(inner - noise - between**2 @ self.signal, inner * np.sqrt(2 / freedom))
+        outer_rest = max(
+            outer - outer_between**2 @ self.outer_signal, (inner + outer) / np.sqrt(len(self.outer_shares))
+        )
+        covariances = np.column_stack([unsure * between @ pulls, self.shares * outer_unsure * outer_leak @ pulls])
+        variances = np.column_stack([rest + unsure @ between**2, outer_rest + (outer_unsure * outer_leak**2).sum(1)])
+        total = (unsure + self.shares**2 * outer_unsure) @ pulls**2
+        if total.mean() < _NEGLIGIBLE * (inner + outer):
+            return None
+        stretches = covariances / variances
+        sd = np.sqrt(np.maximum(total - (stretches * covariances).sum(axis=1), 0)) * abs(level.unit)
+        sizes, classes = np.unique(level.whole.strata.sizes, return_inverse=True)
+        table = means_by(np.column_stack([stretches, sd]), classes, len(sizes))
+        return Estimated("", level.group, table[classes], BySize(level.members, sizes, table))
+
+    def _between_slopes(self, own: np.ndarray, variance: float) -> tuple[np.ndarray, np.ndarray]:
+        """Of the exposure's intercepts on the directions' true means, at this level and the next."""
+        moments, found = self.level.seen, self.found
+        covariances, count = self._by_level(own, self.means, moments.is_seen), len(self.signal)
+        explained = np.sum(np.add(*covariances) ** 2 / (found.signal + moments.chance * found.noise)) / variance
+        real = Evidence(count, min(explained, 1), count / moments.between_freedom(self.given)).real_share
+        inner, outer = (
+            np.clip(real * covariance, -np.sqrt(signal * variance), np.sqrt(signal * variance))
+            / np.where(signal > 0, signal, 1)
+            for covariance, signal in zip(covariances, (self.signal, self.outer_signal), strict=True)
+        )
+        return inner, outer
