@@ -6,8 +6,9 @@ import numpy as np
 
 from latentmundlak.design.estimates import Evidence
 from latentmundlak.design.levels import Level
-from latentmundlak.design.moments import chance_shares, means_by, slopes
+from latentmundlak.design.moments import chance_shares, slopes
 from latentmundlak.spec.terms import BySize, Estimated
+from latentmundlak.support.sums import means_by
 
 _NEGLIGIBLE = 2e-3  # of the variance of the exposure's means
 

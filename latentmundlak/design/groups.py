@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.design.frame import as_levels
-from latentmundlak.support.sums import summing_matrix
+from latentmundlak.support.sums import means_by
 
 
 @dataclass(eq=False)
@@ -21,16 +21,19 @@ class Grouping:
     codes: np.ndarray
     levels: list[pd.Index]  # one per column, each with an entry per level
     fitted: np.ndarray | None = None  # in new data: each level's place among the fitted ones, or -1
+    weights: np.ndarray | None = None  # of sampling, for each row
 
     @classmethod
-    def of(cls, name: str, columns: list[Any], training: Grouping | None = None) -> Grouping:
+    def of(
+        cls, name: str, columns: list[Any], training: Grouping | None = None, weights: np.ndarray | None = None
+    ) -> Grouping:
         factors = [as_levels(column) for column in columns]
         codes = factors[0].codes.astype(np.intp)
         for factor in factors[1:]:
             codes = pd.factorize(codes * len(factor.categories) + factor.codes, sort=True)[0]
         examples = np.zeros(codes.max() + 1, dtype=np.intp)
         examples[codes] = np.arange(len(codes))
-        grouping = cls(name, codes, [factor.categories[factor.codes[examples]] for factor in factors])
+        grouping = cls(name, codes, [factor.categories[factor.codes[examples]] for factor in factors], weights=weights)
         if training is not None:
             grouping.fitted = training.index.get_indexer(grouping.index)
         return grouping
@@ -66,9 +69,9 @@ class Grouping:
     def means(self, columns: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Each level's mean of columns that hold the given rows. A level without rows gets the overall mean."""
         codes = self.codes if rows is None else self.codes[rows]
-        counts = np.bincount(codes, minlength=self.size).reshape(-1, *[1] * (columns.ndim - 1))
-        overall = columns.mean(axis=0)
-        return np.asarray(overall + summing_matrix(codes, self.size) @ (columns - overall) / np.maximum(counts, 1))
+        weights = self.weights if rows is None or self.weights is None else self.weights[rows]
+        overall = np.average(columns, axis=0, weights=weights if weights is None or weights.any() else None)
+        return np.asarray(overall + means_by(columns - overall, codes, self.size, weights))
 
     def varies(self, columns: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Which entries differ from their group's others by more than rounding."""

@@ -8,7 +8,7 @@ from scipy import stats
 
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.support.sums import summing_matrix
+from latentmundlak.support.sums import means_by
 
 _RANK = 1e-10  # a direction with less than this share of its columns' variance is rounding
 _LEAST_SWEPT = 10  # the means of smaller crossed groups are mostly noise, and stay part of it
@@ -47,10 +47,6 @@ class Strata:
             deviations = values - means_by(values, own, self.count)[own]
             columns -= means_by(deviations, self.rows.pick(grouping.codes), grouping.size)[grouping.codes]
         return columns, sum(grouping.size - 1 for grouping in groupings)
-
-
-def means_by(values: np.ndarray, codes: np.ndarray, size: int) -> np.ndarray:
-    return np.asarray(summing_matrix(codes, size) @ values / np.maximum(np.bincount(codes, minlength=size), 1)[:, None])
 
 
 @dataclass(frozen=True)
