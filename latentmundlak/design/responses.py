@@ -11,6 +11,7 @@ from formulae.terms.call_resolver import LazyCall
 from formulae.transforms import Proportion
 
 from latentmundlak.compat import adapter
+from latentmundlak.design.baseline import Baseline
 from latentmundlak.design.frame import as_numbers
 from latentmundlak.design.names import error_at, function_of
 from latentmundlak.design.recording import EXACT, UNWRITTEN, Recording, bare, recorded_column
@@ -38,6 +39,23 @@ class Coding:
     levels: pd.Index | None = None
     success: Any = None  # the level that a binary variable codes as 1
     recording: Recording = field(default_factory=Recording)
+    knots: tuple[float, ...] = ()  # of a baseline hazard; this and the next are the fields of `Baseline`
+    ties: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def baseline(self) -> Baseline:
+        return Baseline(self.knots, self.ties)
+
+    def entries_of(self, parameter: str) -> list[Any] | None:
+        """The coordinates of a family's parameter that is a vector."""
+        if parameter == "threshold" and self.levels is not None:
+            return list(range(len(self.levels) - 1))
+        return self.baseline.labels if parameter == "baseline" and self.knots else None
+
+    @property
+    def has_own_density(self) -> bool:
+        """Neither Bambi nor PyMC has the family."""
+        return self.builtin in ("cox", "fractional")
 
     @property
     def builtin(self) -> str | None:
