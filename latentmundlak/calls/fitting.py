@@ -1,6 +1,7 @@
 """Carries out `fit()`: chooses the path and the sampler, and adds what else was asked for."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.results.table import Table
 from latentmundlak.results.tree import tree_of
 from latentmundlak.sampling import explanation, nuts, priors
+from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.general import with_pymc
 from latentmundlak.sampling.interruption import interruptible
 from latentmundlak.sampling.lowering import missing_operation
@@ -78,8 +80,14 @@ def approach_of(table: ParameterTable, backend: Backend, settings: Settings, col
 
 @interruptible()
 def sampled(
-    table: ParameterTable, backend: Backend, settings: Settings, collapse: bool | None, omit_offsets: bool
+    table: ParameterTable,
+    backend: Backend,
+    settings: Settings,
+    collapse: bool | None,
+    omit_offsets: bool,
+    adjust: Callable[[Plan, RawDraws], RawDraws] | None = None,
 ) -> xr.DataTree:
+    """`adjust` may move the parameters' draws. The groups' values follow them."""
     approach = approach_of(table, backend, settings, collapse)
     plan = approach.plan
     check_support(table.design.outcome, table.design.sample)
@@ -91,7 +99,7 @@ def sampled(
         raw = with_pymc.sample(plan, *plan.pymc(backend.potentials, plan.density), settings)
     else:
         raw = with_pymc.sample(plan, backend.model, backend.general[1], settings)
-    return tree_of(plan, raw, settings.seed, omit_offsets)
+    return tree_of(plan, adjust(plan, raw) if adjust else raw, settings.seed, omit_offsets)
 
 
 def explained(table: ParameterTable, backend: Backend, method: str, collapse: bool | None) -> Table:

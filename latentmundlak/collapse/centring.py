@@ -21,6 +21,7 @@ from latentmundlak.expression.nodes import (
     square,
 )
 from latentmundlak.expression.pooling import pooled_total
+from latentmundlak.expression.weighting import weighted_sum
 
 
 def partly_centred(density: Density) -> tuple[Node, dict[StandardNormal, Node]]:
@@ -53,7 +54,7 @@ def _precision(normal: StandardNormal, squares: list[Square]) -> Node:
             )
         except NotLinear:
             return ONE
-        total += group_sum(part.weight * square(form.get(normal, ZERO)), part.unit, normal.home)
+        total += weighted_sum(part.weight * square(form.get(normal, ZERO)), part.unit, normal.home)
     return ONE if leaves([total], StandardNormal) or normal.active is not None else total
 
 

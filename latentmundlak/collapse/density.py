@@ -16,7 +16,7 @@ import numpy as np
 
 from latentmundlak.collapse.elimination import Square, eliminable, eliminate, eliminations
 from latentmundlak.errors import ModelError, listing
-from latentmundlak.expression.algebra import NotLinear, assembled, flattened, group_sum, linear_form, substitute
+from latentmundlak.expression.algebra import NotLinear, assembled, flattened, linear_form, substitute
 from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
@@ -34,6 +34,7 @@ from latentmundlak.expression.nodes import (
     walk,
 )
 from latentmundlak.expression.pooling import pooled_squares, pooled_total
+from latentmundlak.expression.weighting import weighted_sum
 from latentmundlak.graph.families import HALF_LOG_TAU
 from latentmundlak.graph.observations import Observation
 
@@ -55,7 +56,7 @@ class Part:
     def total(self) -> Node:
         """Rows that share their predictor are added up first, which the data alone may settle."""
         middle = (self.predictor and self.predictor.unit) or self.unit
-        return group_sum(group_sum(self.node, self.unit, middle), middle, None)
+        return weighted_sum(weighted_sum(self.node, self.unit, middle), middle, None)
 
 
 @dataclass(frozen=True)
@@ -294,7 +295,7 @@ def _alternatives(choices: list[Choice], parts: list[Part]) -> _Alternatives:
 
     def joint(combination: dict[Node, Node]) -> Node:
         nodes = substitute([part.node for part in parts], combination)
-        return add_all(group_sum(node, part.unit, unit) for node, part in zip(nodes, parts, strict=True))
+        return add_all(weighted_sum(node, part.unit, unit) for node, part in zip(nodes, parts, strict=True))
 
     return _Alternatives(unit, combinations, [*map(joint, combinations)])
 

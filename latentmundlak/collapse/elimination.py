@@ -6,8 +6,9 @@ docs/mathematics.md derives it.
 from collections.abc import Set
 from dataclasses import dataclass
 
-from latentmundlak.expression.algebra import LinearForm, NotLinear, assembled, group_sum, linear_form, substitute
+from latentmundlak.expression.algebra import LinearForm, NotLinear, assembled, linear_form, substitute
 from latentmundlak.expression.nodes import ONE, ZERO, Node, StandardNormal, Unit, leaves, sqrt
+from latentmundlak.expression.weighting import weighted_sum
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,9 @@ def eliminate(squares: list[Square], normals: list[Node]) -> Elimination:
         for form, weight, source in pending:
             loading = form.pop(normal, ZERO)
             if loading is not ZERO:
-                precision = precision + group_sum(weight * loading * loading, source, unit)
+                precision = precision + weighted_sum(weight * loading * loading, source, unit)
                 for key, coefficient in form.items():
-                    pull[key] = pull.get(key, ZERO) + group_sum(weight * loading * coefficient, source, unit)
+                    pull[key] = pull.get(key, ZERO) + weighted_sum(weight * loading * coefficient, source, unit)
         variance = 1 / precision
         precisions[normal], conditionals[normal] = precision, sqrt(variance) * normal - variance * assembled(pull)
         pending.append((pull, -variance, unit))

@@ -73,6 +73,7 @@ class Unit:
     parents: dict[Unit, np.ndarray] = field(default_factory=dict)
     relatives: list[Unit] = field(default_factory=list, repr=False)
     crossings: dict[tuple[Unit, Unit], tuple[Unit, np.ndarray]] = field(default_factory=dict, repr=False)  # a cache
+    weights: np.ndarray | None = field(default=None, repr=False)  # of sampling, within the next coarser unit
 
     def is_within(self, other: Unit | None) -> bool:
         return other is None or other is self or other in self.parents

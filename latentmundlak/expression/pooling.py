@@ -20,6 +20,7 @@ from latentmundlak.expression.nodes import (
     values_of,
     walk,
 )
+from latentmundlak.expression.weighting import weighted_sum, weights_between
 
 # Pooling pays when there are at least this many elements to a class.
 _LEAST_CLASS_SIZE = 3
@@ -27,21 +28,21 @@ _LEAST_COMPACTED, _ROUNDING = 24, 1e-14  # rows of a factor; a share of its larg
 
 
 def pooled_total(node: Node, unit: Unit) -> Node:
-    """The sum of `node` over `unit`."""
+    """The sum of `node` over `unit`, with any sampling weights."""
     found = classes_of([node], unit)
     if found is None:
-        return group_sum(node, unit, None)
+        return weighted_sum(node, unit, None)
     classes, codes, (pooled,) = found
-    return group_sum(data(np.bincount(codes), classes) * pooled, classes, None)
+    return group_sum(data(np.bincount(codes, weights_between(unit, None)), classes) * pooled, classes, None)
 
 
 def pooled_squares(residual: Node, weight: Node, unit: Unit) -> Node:
-    """The sum of weight * residual**2 over `unit`.
+    """The sum of weight * residual**2 over `unit`, with any sampling weights.
 
     Within a class the residual is one linear combination of data columns, so a QR factor of those
     columns can stand in for them.
     """
-    in_weight = set(walk([weight]))
+    in_weight, counts = set(walk([weight])), weights_between(unit, None)
     try:
         form = linear_form(
             residual,
@@ -52,10 +53,11 @@ def pooled_squares(residual: Node, weight: Node, unit: Unit) -> Node:
         form = {}
     found = classes_of([weight, *form.values()], unit) if form else None
     if found is None or _is_cheaper_as_it_is([column.matrix for column in form if isinstance(column, Dot)], found[1]):
-        return Sum(weight * square(residual), unit)
+        return Sum((weight if counts is None else data(counts, unit) * weight) * square(residual), unit)
     classes, codes, (pooled_weight, *coefficients) = found
     blocks = [_columns_of(column, unit) for column in form]
-    factor, owners = _stacked_factors(np.hstack(blocks), codes)
+    columns = np.hstack(blocks)
+    factor, owners = _stacked_factors(columns if counts is None else columns * np.sqrt(counts)[:, None], codes)
     rows = Unit("pooled rows", len(factor), {classes: owners} | {u: c[owners] for u, c in classes.parents.items()})
     pieces = np.split(factor, np.cumsum([block.shape[1] for block in blocks])[:-1], axis=1)
     pooled_residual = add_all(

@@ -11,6 +11,7 @@ from latentmundlak.collapse.density import Density
 from latentmundlak.expression.blocks import select
 from latentmundlak.expression.nodes import Node, StandardNormal, Sum, Unit, leaves, spread, walk
 from latentmundlak.expression.numeric import Evaluator, Supply, summed_to
+from latentmundlak.expression.weighting import weights_between
 from latentmundlak.support.sums import summing_matrix
 
 # By how many normals share a unit: the step of the stretched grid, and the nodes of the other rules.
@@ -141,6 +142,8 @@ class Quadrature:
 
 
 def _summed(evaluator: Evaluator, values: np.ndarray, source: Unit, target: Unit) -> np.ndarray:
+    if (weights := weights_between(source, target)) is not None:
+        values = values * weights[evaluator.index(source), None]
     if source is target or not evaluator.selection:
         return summed_to(values, source, target)
     chosen = evaluator.index(target)
