@@ -58,6 +58,8 @@ def _guess_of(parameter: Parameter, table: ParameterTable) -> tuple[np.ndarray |
     scale = np.reshape(typical.get("sigma", 1.0), (-1, *[1] * (len(parameter.shape) - 1))).squeeze(
         axis=() if parameter.shape else 0
     )
+    if parameter.typical and parameter.typical.name == "LogNormal":
+        return np.exp(typical["mu"]), 1.0
     if parameter.is_scale:
         return scale / (2 if slot.kind == "scalar" else 8), 1.0
     if is_nonlinear and isinstance(own.get("sigma"), np.ndarray) and not has_hyperprior(parameter.prior):

@@ -219,7 +219,7 @@ def _add_observation(translate: ModelTranslator, observation: Observation) -> No
     elif is_whole and np.ndim(observed) == 2:
         dims = (OBS_DIM, f"{name}_extra_dim_0")
         translate.model.add_coords({dims[1]: np.arange(observed.shape[1])})
-    if not variable.coding.recording.roles:
+    if not (variable.coding.recording.roles or variable.coding.has_own_density):
         kind(name, **arguments, observed=observed, dims=dims)
         return
     limits, weights = observation.limits and observation.limits[rows], translate.builder.measurements(variable).weights
