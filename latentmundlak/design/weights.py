@@ -27,10 +27,13 @@ def stages_of(argument: Any) -> Stages:
     return tuple(named.items())
 
 
+def level_columns(level: str, frame: pd.DataFrame) -> tuple[str, ...]:
+    return (level,) if level in frame.columns else tuple(level.split(":"))
+
+
 def stage_columns(stages: Stages, frame: pd.DataFrame) -> list[str]:
     """The columns that hold the weights or form their levels."""
-    levels = (level for level, _ in stages if level != ROWS)
-    names = [name for level in levels for name in ([level] if level in frame.columns else level.split(":"))]
+    names = [name for level, _ in stages if level != ROWS for name in level_columns(level, frame)]
     return [*names, *(column for _, column in stages if column is not None)]
 
 
