@@ -1,5 +1,7 @@
 """Reads a fit's draws back from its DataTree."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -22,6 +24,8 @@ from latentmundlak.support.memory import require_memory
 class Fit:
     """A model's parameters together with draws of them. The draws may be any selection of the fit's."""
 
+    UNADJUSTED = "unadjusted_posterior"  # the group with the parameters as they were sampled, if they were then moved
+
     def __init__(self, table: ParameterTable, plans: Callable[[bool], Plan], idata: xr.DataTree) -> None:
         if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
             raise ModelError("idata must be the DataTree that fit() returned, with its posterior group.")
@@ -30,6 +34,25 @@ class Fit:
         self.chains = self.posterior.sizes["chain"]
         self.size = self.chains * self.posterior.sizes["draw"]
         self.coords = {dim: self.posterior[dim].to_numpy() for dim in ("chain", "draw")}
+
+    @property
+    def frames(self) -> list[Fit]:
+        """A fit for each data frame."""
+        return [self]
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether the draws have been given the cluster-robust spread."""
+        return self.UNADJUSTED in self.idata.children
+
+    @cached_property
+    def unadjusted(self) -> Fit:
+        """With the parameters' draws from the density itself, for whatever holds them against that density."""
+        if not self.is_robust:
+            return self
+        sampled, tree = self.idata[self.UNADJUSTED].to_dataset().sel(self.coords), self.idata.copy(deep=False)
+        tree["posterior"] = self.posterior.assign(sampled.data_vars)
+        return Fit(self.table, self.plans, tree)
 
     def stored(self, name: str, dims: tuple[str, ...] = (), index: np.ndarray | None = None) -> np.ndarray:
         if name not in self.posterior:
