@@ -8,7 +8,7 @@ from latentmundlak.expression.blocks import over_draws
 from latentmundlak.expression.nodes import Choice, Node, StandardNormal, Unit, leaves, spread, walk
 from latentmundlak.expression.numeric import Evaluator, summed_to
 from latentmundlak.graph.builder import Builder
-from latentmundlak.graph.observations import observation_of
+from latentmundlak.graph.observations import Observation, observation_of
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.recovery import Recovery
 
@@ -32,9 +32,15 @@ def conditioned(builder: Builder, roots: list[Node], fitted: FittedValues) -> Re
             if any(isinstance(n, StandardNormal | Choice) for n in walk([o.density, o.correction]))
         ]
         fitted.prepare([node for observation in observations for node in (observation.density, observation.correction)])
-        density = with_sites(collapsed(observations), vector, fitted)
+        density = with_sites(collapsed(observations, _crossed(observations)), vector, fitted)
     fitted.prepare(roots)
     return Recovery(density, vector, _metropolis(density, fitted), fitted, fitted.seed, vector.shape[1])
+
+
+def _crossed(observations: list[Observation]) -> list[StandardNormal]:
+    """The normals of crossed groups. Integrating one set out would tie all elements of the other together."""
+    normals = leaves([observation.density for observation in observations], StandardNormal)
+    return [n for n in normals if not all(n.home.is_within(m.home) or m.home.is_within(n.home) for m in normals)]
 
 
 def _is_measured(builder: Builder, unknown: Node) -> bool:

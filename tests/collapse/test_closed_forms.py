@@ -144,11 +144,11 @@ def test_measurement_error_with_exact_rows_and_gaps():
 
 def test_nested_means_and_correlated_slopes():
     data = grouped_data()
-    model = lm.Model("y ~ x + latent(x, gr=school) + latent(x, gr=school:cls) + (1 + w|p|school)", data)
+    outcome = lm.bf("y ~ x + latent(x, gr=school) + latent(x, gr=school:cls) + (1 + w|p|school)")
+    model = lm.Model(outcome + lm.bf("x ~ (1|school/cls)"), data)
     v = {"Intercept": 0.4, "x": 0.5, "latent(x, gr=school)": 2, "latent(x, gr=school:cls)": -1, "sigma": 0.7}
     v |= {"1|school_sigma": 0.6, "w|school_sigma": 0.3, "cor(1|school, w|school)": -0.4}
     v |= {"x_Intercept": 0.1, "x_1|school_sigma": 0.8, "x_1|school:cls_sigma": 0.5, "x_sigma": 1.1}
-    v |= {"x_w": 0, "x_between(w, gr=school)": 0, "x_between(w, gr=school:cls)": 0}
     school, cls, eye = 0.8**2 * same(data["school"]), 0.5**2 * same(data["g"]), np.eye(len(data))
     columns, spread = np.column_stack([np.ones(len(data)), data["w"]]), np.array([[0.36, -0.072], [-0.072, 0.09]])
     own = same(data["school"]) * (columns @ spread @ columns.T) + 0.7**2 * eye

@@ -240,13 +240,14 @@ def test_units_and_origins_only_transform_the_density_and_the_priors(y, x, w):
         **dict.fromkeys(["Intercept", "1|g_sigma", "sigma"], y[0]),
         **dict.fromkeys(["x_Intercept", "x_1|g_sigma", "x_sigma"], x[0]),
         **dict.fromkeys(["x", "latent(x, gr=g)"], y[0] / x[0]),
-        **dict.fromkeys(["x_w", "x_between(w, gr=g)"], x[0] / w[0]),
+        "x_covariates(gr=g)": x[0],
+        "x_slope_errors(gr=g)": 1,
         "w": y[0] / w[0],
     }
     point = point_of(clean)
     moved = {name: value * scales[name] for name, value in point.items()}
     moved["Intercept"] += y[1] - x[1] * (moved["x"] + moved["latent(x, gr=g)"]) - w[1] * moved["w"]
-    moved["x_Intercept"] += x[1] - w[1] * moved["x_between(w, gr=g)"]
+    moved["x_Intercept"] += x[1]
     jacobian = len(CLEAN) * np.log(x[0] * y[0])
     assert log_likelihood(model, moved) + jacobian == pytest.approx(log_likelihood(clean, point), rel=1e-5)
     for before, after in zip(clean.table.parameters, model.table.parameters, strict=True):

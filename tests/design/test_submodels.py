@@ -16,15 +16,20 @@ DATA = grouped_data([4] * 18).assign(
     xbar=lambda data: data.groupby("g")["x"].transform("mean"),
 )
 CENTRED = "within(y, gr=g, latent=True)"
+COVARIATES = "covariates(gr=g) + slope_errors(gr=g)"
 
 # The formula, each default sub-model, and the correlations.
 DEFAULTS = [
     ("y ~ x + latent(x, g)", ["x ~ 1 + (1|g)"], []),
     ("y ~ x + z + latent(x, g)", ["x ~ 1 + z + (1|g)"], []),
-    ("y ~ x + w + z + latent(x, g)", ["x ~ 1 + z + w + between(w, gr=g) + (1|g)"], []),
-    ("y ~ x + f + latent(x, g)", ["x ~ 1 + f + between(f, gr=g) + (1|g)"], []),
-    ("y ~ x + within(w, g) + latent(x, g)", ["x ~ 1 + w + between(w, gr=g) + (1|g)"], []),
-    ("y ~ x + w + between(w, g) + latent(x, g)", ["x ~ 1 + w + between(w, gr=g) + (1|g)"], []),
+    ("y ~ x + w + z + latent(x, g)", [f"x ~ 1 + z + {COVARIATES} + (1|g)"], []),
+    ("y ~ x + f + latent(x, g)", [f"x ~ 1 + {COVARIATES} + (1|g)"], []),
+    ("y ~ x + within(w, g) + latent(x, g)", [f"x ~ 1 + {COVARIATES} + (1|g)"], []),
+    ("y ~ x + w + between(w, g) + latent(x, g)", [f"x ~ 1 + {COVARIATES} + (1|g)"], []),
+    ("y ~ x + w + latent(x, g, adjusted=True)", ["x ~ 1 + w + covariates(gr=g) + (1|g)"], []),
+    ("y ~ mi(x_gaps) + w + latent(x_gaps, g)", ["x_gaps ~ 1 + w + covariates(gr=g) + (1|g)"], []),
+    ("y ~ x + latent(x, g, size=10) + between(gr=g) + v", [f"x ~ 1 + {COVARIATES} + (1|g)"], []),
+    ("z ~ latent(x, g)", ["x ~ 1 + (1|g)"], []),
     ("y ~ x + t + latent(x, g)", ["x ~ 1 + t + (1|g)"], []),
     ("y ~ x*z + I(x**2) + latent(x, g):z", ["x ~ 1 + z + (1|g)"], []),
     (bf("y ~ x + latent(x, g)", "sigma ~ z"), ["x ~ 1 + z + (1|g)"], []),
@@ -56,14 +61,18 @@ DEFAULTS = [
     ),
     ("y ~ x + latent(x, g) + me(m, ms, g)", ["x ~ 1 + (1|g)", "m ~ 1"], ["cor(x_1|g, m)"]),
     ("y ~ x + latent(x, g) + me(u, 0.1, school)", ["x ~ 1 + me(u, 0.1, gr=school) + (1|g)", "u ~ 1"], []),
-    ("y ~ x + latent(x, school) + me(m, ms, g)", ["x ~ 1 + (1|school)", "m ~ 1 + latent(x, gr=school)"], []),
+    (
+        "y ~ x + latent(x, school) + me(m, ms, g)",
+        ["x ~ 1 + (1|school)", "m ~ 1 + latent(x, gr=school) + covariates(gr=g)"],
+        [],
+    ),
     ("y ~ me(m, ms, g) + me(u, 0.1, school)", ["m ~ 1 + me(u, 0.1, gr=school)", "u ~ 1"], []),
     ("y ~ x + latent(x, g) + me(v, s)", ["x ~ 1 + (1|g)", "v ~ 1 + x + latent(x, gr=g)"], []),
     # Levels.
     ("y ~ x + latent(x, school) + latent(x, school:cls) + u", ["x ~ 1 + u + (1|school) + (1|school:cls)"], []),
     (
         "y ~ x + latent(x, school) + latent(x, school:cls) + z",
-        ["x ~ 1 + z + between(z, gr=school) + (1|school) + (1|school:cls)"],
+        ["x ~ 1 + z + covariates(gr=school) + (1|school) + (1|school:cls)"],
         [],
     ),
     ("y ~ x + latent(x, g) + latent(x, t)", ["x ~ 1 + (1|g) + (1|t)"], []),
@@ -161,11 +170,19 @@ def test_an_autoregression_needs_consecutive_occasions(data, cause):
         lm.Model(f"y ~ lag({CENTRED}, g, t) + (1|g)", data)
 
 
-@pytest.mark.parametrize("time", ["C(t)", "scale(t)", "poly(t, 2)", "bs(t, df=3)", "I(t / 10 + 2000)", "centred"])
+@pytest.mark.parametrize(
+    "time",
+    [
+        "C(t)",
+        "scale(t)",
+        "poly(t, 2)",
+        "bs(t, df=3)",
+        "I(t / 10 + 2000)",
+    ],
+)
 @pytest.mark.parametrize(("groups", "size"), [(30, 5), (400, 7)])
-def test_group_means_that_differ_only_by_rounding_stay_out(time, groups, size):
+def test_time_predicts_the_rows_and_says_nothing_of_the_mean(time, groups, size):
     data = grouped_data([size] * groups).sample(frac=1, random_state=0)
-    data["centred"] = data["w"] - data.groupby("g")["w"].transform("mean")
     model = lm.Model(f"y ~ x + {time} + latent(x, g)", data)
     assert submodel_text(model.design.variables["x"]) == f"x ~ 1 + {time} + (1|g)"
 
@@ -175,49 +192,15 @@ def test_a_level_that_never_changes_within_a_group_is_named():
         lm.Model("y ~ within(f, g)", DATA.assign(f=DATA["f"].mask(DATA["g"] < 3, "stayer")))
 
 
-COPIES = {
-    "centred": lambda d: d["x"] - d["x"].mean(),
-    "rounded z-score": lambda d: ((d["x"] - d["x"].mean()) / d["x"].std()).round(3),
-    "square": lambda d: d["x"] ** 2,
-    "logarithm": lambda d: np.log(d["x"] - d["x"].min() + 0.01),
-    "median split": lambda d: (d["x"] > d["x"].median()) * 1,
-    "product": lambda d: d["x"] * d["z"],
-}
-
-
-def exposure_terms(formula, data):
-    return [term.name for term in lm.Model(formula, data).design.variables["x"].predictors["mu"].slopes]
-
-
-@pytest.mark.parametrize("copy", COPIES.values(), ids=COPIES)
-def test_a_column_computed_from_the_exposure_stays_out_of_its_submodel(copy):
-    data = grouped_data([3] * 40).assign(copy=copy)
-    assert exposure_terms("y ~ copy + z + w + latent(x, gr=g) + (1|g)", data) == ["z", "w", "between(w, gr=g)"]
-
-
-@pytest.mark.parametrize(
-    "other",
-    [
-        lambda d: d["x"] + 0.05 * d["w"],
-        lambda d: (d["x"] == d["x"].max()) * 1,
-        lambda d: d["w"].mask(d["x"] == d["x"].max(), 1e6),
-    ],
-)
-def test_a_column_that_only_resembles_the_exposure_stays_in(other):
-    data = grouped_data([3] * 40).assign(other=other)
-    assert "other" in exposure_terms("y ~ x + other + latent(x, gr=g) + (1|g)", data)
-
-
 def test_a_column_centred_at_the_observed_group_means_is_refused_beside_the_latent_mean():
     data = grouped_data([3] * 40).assign(xw=lambda d: d["x"] - d.groupby("g")["x"].transform("mean"))
     with pytest.raises(lm.ModelError, match=r"xw is x minus its observed mean.*latent=True"):
         lm.Model("y ~ xw + latent(x, gr=g) + (1|g)", data)
 
 
-@pytest.mark.parametrize(("count", "means"), [(5, 5), (6, 0), (9, 0)])
-def test_generated_means_never_fit_every_group(count, means):
+@pytest.mark.parametrize(("count", "has_means"), [(2, True), (6, False), (9, False)])
+def test_generated_means_never_fit_every_group(count, has_means):
     columns = {f"w{index}": np.random.default_rng([1, index]).normal(size=160) for index in range(count)}
     data = grouped_data([20] * 8).assign(**columns)
-    terms = exposure_terms(f"y ~ x + z + {' + '.join(columns)} + latent(x, gr=g) + (1|g)", data)
-    assert sum(term.startswith("between") for term in terms) == means
-    assert {"z", *columns} <= set(terms)
+    model = lm.Model(f"y ~ x + z + {' + '.join(columns)} + latent(x, gr=g) + (1|g)", data)
+    assert ("covariates" in submodel_text(model.design.variables["x"])) == has_means

@@ -16,6 +16,7 @@ from latentmundlak.results.tree import dataset, labelled
 from latentmundlak.sampling.settings import seed_of
 from tests.collapse.test_closed_forms import FORMULA, LATENT, VALUES
 from tests.helpers import grouped_data, posterior_at
+from tests.invention import invented_posterior
 
 DRAWS = 20_000
 
@@ -195,3 +196,17 @@ def test_large_groups_are_recovered_alike_in_little_memory(formula, monkeypatch)
     tracemalloc.stop()
     np.testing.assert_allclose(found, whole, rtol=1e-9, atol=1e-11)
     assert peak < 8 * 3000 * 500
+
+
+def test_new_groups_in_two_crossed_groupings_have_their_joint_conditional():
+    model = lm.Model("y ~ latent(x, gr=g) + latent(x, gr=t)", grouped_data([4] * 8))
+    values = {"Intercept": 0, "latent(x, gr=g)": 2, "latent(x, gr=t)": -1, "sigma": 1, "x_Intercept": 0, "x_sigma": 1}
+    idata = invented_posterior(model, draws=1000, values=values | {"x_1|g_sigma": 1, "x_1|t_sigma": 1})
+    new = grouped_data([3] * 4).eval("g = g + 100").eval("t = t + 100")
+    groups, times = (np.equal.outer(new[name].to_numpy(), new[name].to_numpy()) * 1.0 for name in "gt")
+    weights = (2 * groups - times) @ np.linalg.inv(groups + times + np.eye(len(new)))
+    drawn = model.predict(idata, data=new, inplace=False, random_seed=1)["posterior"]["mu"].to_numpy().reshape(2000, -1)
+    np.testing.assert_allclose(drawn.mean(axis=0), weights @ new["x"], atol=0.15)
+    np.testing.assert_allclose(
+        drawn.var(axis=0), np.diag(4 * groups + times - weights @ (2 * groups - times)), rtol=0.15
+    )
