@@ -27,6 +27,7 @@ from latentmundlak.design.predictors import add_written_predictors
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.responses import Coding
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.weights import Stages
 from latentmundlak.formula.calls import specials
 from latentmundlak.formula.description import Description
 from latentmundlak.formula.variables import VariableSpec, variables_of
@@ -39,6 +40,7 @@ class Options:
     categorical: tuple[str, ...] = ()
     dropna: bool = False
     center_predictors: bool = True
+    sampling_weights: Stages = ()
 
 
 def design_of(description: Description, data: Any, env: Environment, options: Options) -> Design:
@@ -65,13 +67,18 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
 
 
 def sample_of(
-    specs: dict[str, VariableSpec], frame: pd.DataFrame, kept: np.ndarray | None, env: Environment, is_plain: bool
+    specs: dict[str, VariableSpec],
+    frame: pd.DataFrame,
+    kept: np.ndarray | None,
+    env: Environment,
+    is_plain: bool,
+    stages: Stages = (),
 ) -> Sample:
     """The training sample: the rows that `kept` marks, or all."""
     sample = Sample(frame if kept is None else frame[kept], env, uncut=frame, is_plain=is_plain)
     factors = (factor for spec in specs.values() for factor in spec.response.factor_expressions())
     sample.factors.update({str(factor): factor for factor in factors if not isinstance(factor, LazyVariable)})
-    sample.kept = kept
+    sample.kept, sample.stages = kept, stages
     return sample
 
 
@@ -105,9 +112,11 @@ def _training_sample(
     for spec in specs.values():
         check_response_names(spec.response, data, env)
     frame = training_frame(list(specs.values()), data, options.categorical)
-    sample = sample_of(specs, frame, None, env, is_plain)
+    sample = sample_of(specs, frame, None, env, is_plain, options.sampling_weights)
     for factor in sample.factors.values():
         if any(special.is_latent for special in specials(factor)):
             raise error_at(factor, f"The grouping factor {factor} cannot be latent.")
     is_complete = complete_rows(sample, specs, options.dropna)
-    return sample if is_complete.all() else sample_of(specs, frame, is_complete, env, is_plain)
+    return (
+        sample if is_complete.all() else sample_of(specs, frame, is_complete, env, is_plain, options.sampling_weights)
+    )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
+from typing import Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -12,8 +13,29 @@ from latentmundlak.design.names import error_at
 from latentmundlak.errors import listing
 from latentmundlak.formula.calls import Lazy, Special, column_names, exact_text
 
-if TYPE_CHECKING:
-    from latentmundlak.design.sample import Sample
+
+class Sample(Protocol):
+    """What a lag needs of the sample that asks for it."""
+
+    frame: pd.DataFrame
+    uncut: pd.DataFrame
+    size: int
+
+    @property
+    def training(self) -> Self: ...
+
+    @property
+    def is_new(self) -> bool: ...
+
+    def cached[T](self, key: Hashable, compute: Callable[[], T]) -> T: ...
+
+    def require(self, names: list[str]) -> None: ...
+
+    def row_labels(self, rows: np.ndarray) -> str: ...
+
+    def dummies(self, lazy: Lazy) -> np.ndarray: ...
+
+    def of_frame(self, frame: pd.DataFrame, training: Self | None) -> Self: ...
 
 
 def previous_values(sample: Sample, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +79,7 @@ def _history(sample: Sample, lag: Special, x: Lazy) -> Sample | None:
             return None
         if not sample.is_new:
             _check_one_row_each(sample.uncut[_keys(lag)], lag)
-        return type(sample)(known, sample.env, _history(sample.training, lag, x) if sample.is_new else None)
+        return sample.of_frame(known, _history(sample.training, lag, x) if sample.is_new else None)
 
     return sample.cached(("history", *_keys(lag), exact_text(x)), history)
 

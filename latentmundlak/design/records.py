@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+from bambi import Prior
 
 from latentmundlak.design.columns import Term
 from latentmundlak.design.responses import Coding, Measurements, measurements_of
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.weights import stage_columns
 from latentmundlak.formula.calls import GroupKey, Lazy
 from latentmundlak.formula.variables import VariableSpec
 from latentmundlak.spec.model import SubModel, TrueMean
+from latentmundlak.spec.series import Series
 from latentmundlak.spec.terms import Origin
 
 
@@ -73,6 +76,8 @@ class Variable:
     mean_columns: dict[tuple[GroupKey, Term], Callable[[Sample], np.ndarray]] = field(default_factory=dict)  # of those
     mean_errors: dict[GroupKey, Callable[[Sample], np.ndarray]] = field(default_factory=dict)  # of those columns
     added_means: dict[str, tuple[Origin, ...]] = field(default_factory=dict)  # by parameter, for between(gr=)
+    series: Series | None = None  # the one that it is a member of
+    series_priors: dict[str, Prior] = field(default_factory=dict)  # the defaults of the parameters that this adds
 
     @property
     def name(self) -> str:
@@ -186,5 +191,6 @@ class Design:
 
     def columns(self) -> list[str]:
         """The columns of the data that the model reads."""
-        names = (name for variable in self.variables.values() for name in variable.spec.response.names())
+        names = [name for variable in self.variables.values() for name in variable.spec.response.names()]
+        names += stage_columns(self.sample.stages, self.sample.frame)
         return [name for name in dict.fromkeys(names) if name in self.sample.frame.columns]

@@ -15,6 +15,7 @@ from latentmundlak.design.frame import as_levels, as_numbers
 from latentmundlak.design.groups import Grouping
 from latentmundlak.design.lags import previous_values
 from latentmundlak.design.names import check_no_r_vector, error_at
+from latentmundlak.design.weights import Stages, total_weights
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, exact_text
 from latentmundlak.support.memory import require_memory
@@ -38,6 +39,7 @@ class Sample:
         self.plug_in: Callable[[Special], Any] = training.plug_in if training else _no_plug_in
         self.kept: np.ndarray | None = None  # marks this sample's rows in `uncut`
         self.nesting: dict[tuple[GroupKey, GroupKey], bool] = training.nesting if training else {}
+        self.stages: Stages = training.stages if training else ()  # of sampling
         self._cache: dict[Hashable, Any] = {}
         self.is_plain = is_plain  # Bambi would accept the formula, so labels are read as it reads them
         self.all_rows = Rows(self, None)
@@ -45,6 +47,15 @@ class Sample:
     @property
     def is_new(self) -> bool:
         return self.training is not self
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """Each row's total sampling weight, if there are any."""
+        return self.cached("weights", lambda: total_weights(self.stages, self.frame, self.is_new))
+
+    def of_frame(self, frame: pd.DataFrame, training: Sample | None) -> Sample:
+        """Other rows, with the same names in scope."""
+        return Sample(frame, self.env, training)
 
     def cached[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._cache:
@@ -105,7 +116,9 @@ class Sample:
             return values
 
         training = self.training.grouping(key) if self.is_new else None
-        return self.cached(("grouping", key), lambda: Grouping.of(":".join(key), [*map(column, key)], training))
+        return self.cached(
+            ("grouping", key), lambda: Grouping.of(":".join(key), [*map(column, key)], training, self.weights)
+        )
 
     def nests(self, inner: GroupKey, outer: GroupKey) -> bool:
         """Whether each inner group lies in one outer group. Only the training rows tell: new ones may by chance."""

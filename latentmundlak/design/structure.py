@@ -20,6 +20,7 @@ from latentmundlak.design.predictors import add_written_predictors
 from latentmundlak.design.records import Block, Design, GroupTerm, Member, Variable
 from latentmundlak.design.responses import Coding
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.weights import Stages
 from latentmundlak.formula.calls import parts
 from latentmundlak.formula.description import Description
 from latentmundlak.formula.variables import VariableSpec, variables_of
@@ -64,7 +65,7 @@ def design_from(
     for place, state in structure.transforms:
         calls[place].stateful_transform = _learner(function_of(calls[place], env), state)
     frame = cleaned_columns(list(specs.values()), data, options.categorical)
-    sample = _sample(structure, specs, frame, env, description.is_plain)
+    sample = _sample(structure, specs, frame, env, description.is_plain, options.sampling_weights)
     codings = {name: _with_family(structure.variables[name].coding, spec, options) for name, spec in specs.items()}
     variables = variables_with(specs, codings, sample)
     for variable in variables.values():
@@ -96,14 +97,19 @@ def _learner(kind: Any, state: Any) -> Any:
 
 
 def _sample(
-    structure: Structure, specs: dict[str, VariableSpec], frame: pd.DataFrame, env: Environment, is_plain: bool
+    structure: Structure,
+    specs: dict[str, VariableSpec],
+    frame: pd.DataFrame,
+    env: Environment,
+    is_plain: bool,
+    stages: Stages,
 ) -> Sample:
-    sample = sample_of(specs, frame, structure.rows, env, is_plain)
+    sample = sample_of(specs, frame, structure.rows, env, is_plain, stages)
     for name, levels in structure.levels.items():
         if not sample.column(name).cat.categories.equals(levels):
             order = levels.append(frame[name].cat.categories.difference(levels, sort=False))
             frame = frame.assign(**{name: frame[name].cat.set_categories(order, ordered=True)})
-            sample = sample_of(specs, frame, structure.rows, env, is_plain)
+            sample = sample_of(specs, frame, structure.rows, env, is_plain, stages)
     sample.nesting.update(structure.nesting)
     return sample
 

@@ -24,6 +24,7 @@ SIGNATURES = {
 }
 SPECIAL_NAMES = frozenset(SIGNATURES)
 LISTING_KINDS = ("between", "within", "latent")  # these take a list of terms
+TRAITS = ("latent_sd", "latent_slope")  # of a group, beside its mean
 ALL_MEANS = "all means"  # the kind of between(gr=g), which has no x
 
 
@@ -67,6 +68,11 @@ class Special:
         if self.kind == "lag":
             return has_latent(self.x)
         return self.latent or self.kind in ("latent", "me", "mi")
+
+    @property
+    def is_by_group(self) -> bool:
+        """Whether it is a latent property of each of its groups."""
+        return self.kind in ("latent", *TRAITS)
 
     @property
     def uses_latent_mean(self) -> bool:

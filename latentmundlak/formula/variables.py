@@ -41,6 +41,12 @@ class VariableSpec:
         return self.unit or self.counted_by
 
     @property
+    def centred_groups(self) -> tuple[GroupKey, ...]:
+        """Where its latent mean is used, be it only to centre its own lag."""
+        own = self.own_lag.group if self.own_lag else None
+        return tuple(dict.fromkeys([*self.mean_groups, *filter(None, [own])]))
+
+    @property
     def is_latent(self) -> bool:
         return self.has_true_value or bool(self.mean_groups)
 

@@ -25,6 +25,8 @@ class Piece:
     mask: Node
     mean: Node
     variance: Node
+    value: Node | None = None  # if not the observation's
+    unit: Unit | None = None  # likewise
 
 
 def pieces(builder: Scope, variable: Variable) -> list[Piece]:

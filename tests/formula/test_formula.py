@@ -134,7 +134,7 @@ ERRORS = {
     "y ~ (1|school:cls) + (‸1|cls:school)": "appears twice",
     "y ~ x + ‸latent(mi(x), gr=g)": "mi(x) + latent(x, gr=g)",
     "y ~ latent(k, g, trials=n) + ‸latent(k, t, trials=50)": "two different trials",
-    "y ~ latent((x + v) * w, g) + ‸latent(x + v * w, g)": "Two different variables",
+    "y ~ latent(I((x + v) * w), g) + ‸latent(I(x + v * w), g)": "Two different variables",
     "y ~ ‸offset(x):z": "cannot be used",
     "y ~ z:‸hsgp(x, m=5, c=2)": "cannot be used",
     # formulae accepts these, and ignores a part of each.
