@@ -95,8 +95,8 @@ class Variable:
 
     @property
     def scalar_parameters(self) -> list[str]:
-        """The family's parameters that have no formula."""
-        return [name for name in self.family_parameters if name not in self.predictors]
+        """The parameters of its family and of its series that have no formula."""
+        return [name for name in (*self.family_parameters, *self.series_priors) if name not in self.predictors]
 
     def linear_predictors(self) -> Iterator[tuple[str, Linear]]:
         return ((name, p) for name, p in self.predictors.items() if isinstance(p, Linear))

@@ -9,6 +9,7 @@ from latentmundlak.design.limits import bounds_of, censored_range, support_of
 from latentmundlak.design.recording import EXACT
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import Measurements
+from latentmundlak.design.stages import repeats_of
 from latentmundlak.expression.nodes import (
     ZERO,
     Choice,
@@ -67,9 +68,13 @@ def observation_of(builder: Builder, variable: Variable) -> Observation:
     parameters, predictor = builder.likelihood_parameters(variable), builder.predictor(variable, variable.parent, 0)
     limits = _limits(variable, measured, is_counted, is_censored) if coding.recording.has_limits else None
     law = Law(coding, parameters, unit, tuple(value[1:]))
-    density = recorded_density(law, predictor, value[0], is_counted, limits, measured.weights)
+    density = recorded_density(law, predictor, value[0], is_counted, limits, _repeats(builder, variable))
     single = None if coding.coefficient_levels else predictor
     return Observation(variable, unit, is_counted, parameters, value, density, [], single, correction, limits)
+
+
+def _repeats(builder: Builder, variable: Variable) -> np.ndarray:
+    return repeats_of(builder.design, builder.sample, variable, builder.measurements(variable).weights)
 
 
 def _limits(variable: Variable, measured: Measurements, is_counted: np.ndarray, is_censored: np.ndarray) -> Limits:
@@ -81,7 +86,7 @@ def _limits(variable: Variable, measured: Measurements, is_counted: np.ndarray, 
 
 def _gaussian(builder: Builder, variable: Variable, value: Node) -> Observation:
     measured, unit = builder.measurements(variable), builder.units.of(variable)
-    is_seen = indicator(measured.observed, unit) * weights_node(measured.weights, unit)
+    is_seen = indicator(measured.observed, unit) * weights_node(_repeats(builder, variable), unit)
     mean, sd = builder.normal_moments(variable)
     if measured.measurement_se is not None:
         sd = sqrt(true_values.measured_variance(sd, data(measured.measurement_se, unit)))

@@ -131,8 +131,8 @@ class ParameterTable:
         assert variable is not None
         if slot.kind == "scalar":
             dims: tuple[str, ...] = ()
-            if slot.parameter == "threshold" and variable.coding.levels is not None:
-                dims = (self._dim(f"{name}_dim", list(range(len(variable.coding.levels) - 1)), f"{name}__dim"),)
+            if entries := variable.coding.entries_of(slot.parameter):
+                dims = (self._dim(f"{name}_dim", entries, f"{name}__dim"),)
             is_number = not isinstance(slot.prior, Prior)
             prior = Constant(slot.prior) if is_number else slot.prior
             flags = {"is_reported": not is_number, "is_scale": slot.parameter == "sigma"}

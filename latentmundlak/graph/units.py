@@ -4,6 +4,7 @@ import numpy as np
 
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.stages import level_weights
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.expression.nodes import Node, Unit, data
 from latentmundlak.formula.calls import GroupKey
@@ -14,7 +15,8 @@ class Units:
         self.sample, self.rows = sample, Unit("rows", sample.size)
         self._groups: dict[GroupKey, Unit] = {}
         self.rows.relatives.append(self.rows)
-        self._design = design
+        self._design, self._weights = design, level_weights(design, sample)
+        self.rows.weights = self._weights.get(None)
 
     def group(self, key: GroupKey) -> Unit:
         if key not in self._groups:
@@ -26,7 +28,7 @@ class Units:
 
     def _new_unit(self, key: GroupKey) -> Unit:
         grouping = self.sample.grouping(key)
-        unit = Unit(grouping.name, grouping.size, relatives=self.rows.relatives)
+        unit = Unit(grouping.name, grouping.size, relatives=self.rows.relatives, weights=self._weights.get(key))
         for other_key, other in self._groups.items():
             rival = self.sample.grouping(other_key)
             if self.sample.are_same(key, other_key) and np.array_equal(rival.codes, grouping.codes):
@@ -57,7 +59,7 @@ class Units:
 
     def coarsest(self, values: np.ndarray, unit: Unit) -> tuple[np.ndarray, Unit]:
         """Data on the coarsest unit in which it is constant, so that what it multiplies stays there."""
-        for parent in sorted(unit.parents, key=lambda parent: parent.fineness):
+        for parent in sorted((p for p in unit.parents if p in unit.relatives), key=lambda parent: parent.fineness):
             codes, examples = unit.parents[parent], np.zeros(parent.size, dtype=np.intp)
             examples[codes] = np.arange(unit.size)
             glance = slice(0, None, max(1, unit.size // 200))

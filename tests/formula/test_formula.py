@@ -383,3 +383,20 @@ def test_accepted_term_algebra_agrees_with_r_and_with_bambi(case):
         assume(False)
     assert {frozenset(name.split(":")) for name in names} == expected
     assert names == [term.name for term in model_description(f"y ~ {text}").common_terms[1:]]
+
+
+@pytest.mark.parametrize(
+    ("formula", "hint"),
+    [
+        ("y ~ s(x)", "hsgp"),
+        ("y ~ t2(x, z)", "hsgp"),
+        ("y ~ mo(x)", "monotonic"),
+        ("y ~ cs(x)", "categorical"),
+        ("y ~ (1|mm(g, t))", "main group"),
+        ("Surv(t, k) ~ x", "cox"),
+        ("y ~ x + strata(g)", "between"),
+    ],
+)
+def test_terms_of_other_packages_name_their_nearest_spelling(formula, hint):
+    with pytest.raises(lm.ModelError, match=hint):
+        lm.Model(formula, DATA)
