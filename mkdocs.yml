@@ -11,6 +11,7 @@ theme:
 nav:
   - Start: index.md
   - Guide:
+      - The true mean: true-mean.md
       - Effects: effects.md
       - Choosing an estimator: choosing.md
       - Extensions: extensions.md

@@ -131,6 +131,42 @@ def row_before_in_uneven_groups(rng, groups):
 
 
 @case
+def row_before_beside_all_means(rng, groups):
+    data = pupils(rng, groups, 4, 0.6, 0.7).assign(z=lambda d: d.groupby("g").x.shift())
+    return f"y ~ x + z + w + between(gr=g) + {MEAN}", data.dropna(), {"z": 0, "between(w, gr=g)": 0}
+
+
+@case
+def many_unrelated_controls(rng, groups):
+    data = pupils(rng, groups, 3).assign(f=rng.integers(40, size=3 * groups))
+    controls = pd.DataFrame(rng.normal(rng.normal(0, 0.7, (groups, 6))[data.g])).add_prefix("w")
+    return f"y ~ x + C(f) + {' + '.join(controls)} + {MEAN}", data.join(controls), {"w0": 0}
+
+
+@case
+def trend(rng, groups):
+    data = pupils(rng, groups, 4, 0.6, 0.7)
+    return f"y ~ x + w + C(t) + {MEAN}", data.assign(x=data.x + 0.7 * data.t, y=data.y + data.t), {"w": 0.3}
+
+
+@case
+def two_exposures(rng, groups):
+    data = pupils(rng, groups, 3, 0.6, 0.7).assign(z=lambda d: np.tanh(d.w).round(2))
+    return f"y ~ x + w + z + latent(w, gr=g) + {MEAN}", data, {"latent(w, gr=g)": 0, "z": 0}
+
+
+@case
+def crossed(rng, groups):
+    data = pupils(rng, groups // 10, 10, 0.6, 0.7).assign(rater=lambda d: rng.integers(30, size=len(d)))
+    shift = rng.normal(0, 0.7, 30)[data.rater]
+    return (
+        f"y ~ x + w + latent(x, gr=rater) + (1|rater) + {MEAN}",
+        data.assign(x=data.x + shift, y=data.y + shift),
+        {"w": 0.3},
+    )
+
+
+@case
 def close_correlate_of_the_mean(rng, groups):
     data = pupils(rng, groups, 4).assign(z=lambda d: rng.normal(d.u[::4], 0.4)[d.g])
     return f"y ~ x + z + {MEAN}", data.assign(y=data.y + data.z), {"z": 1}

@@ -4,10 +4,11 @@ import numpy as np
 
 from latentmundlak.design.columns import Term, independent_in_terms
 from latentmundlak.design.groups import rounding_of
+from latentmundlak.design.levels import Level
 from latentmundlak.design.origins import Terms, on_rows
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.sample import Sample
-from latentmundlak.design.shared_noise import is_function_of
+from latentmundlak.design.shared_noise import is_function_of, shares_noise
 from latentmundlak.design.submodels import is_made_from
 from latentmundlak.formula.calls import Special, exact_text, specials
 from latentmundlak.formula.terms import LinearSpec
@@ -45,9 +46,11 @@ def _missing_means(
     """Without the columns that do not vary, or that the formula's other terms reproduce."""
     linear, rows = variable.predictors[parameter], variable.measurements(terms.sample).rows
     assert isinstance(linear, Linear)
-    found = []
+    found, exposures = [], _with_latent_means(linear, group, terms.variables, terms.sample)
     for term in without_means(variable, linear, group, design):
         source = Written(variable.name, parameter, linear.terms.index(term))
+        if any(_holds_other_rows(Level(terms, exposure, group, [source]), source) for exposure in exposures):
+            continue
         mean = Between(exact_text(term.expressions[0]), group) if len(term.expressions) == 1 else Mean(source, group)
         varies = np.ptp(terms[mean].plug_in, axis=0) > rounding_of(term.plug_in).min()
         found += [terms.kept(mean, varies)] if varies.any() else []
@@ -57,6 +60,12 @@ def _missing_means(
         len(linear.slopes) :
     ]
     return tuple(terms.kept(mean, mask) for mean, mask in zip(found, masks, strict=True) if mask.any())
+
+
+def _holds_other_rows(level: Level, origin: Origin) -> bool:
+    """The true mean of an exposure's lag is the exposure's own."""
+    constant = level.given([])
+    return not level.is_design(origin, constant) and shares_noise(level, origin, level.of([]), constant)
 
 
 def _with_latent_means(
