@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import bambi
 import numpy as np
@@ -53,12 +53,30 @@ def distribution_of(prior: Any) -> Any:
 # Families
 
 
+class _Cox(Family):
+    SUPPORTED_LINKS: ClassVar = {"mu": ["log"], "baseline": ["log"]}
+
+
+class _Fractional(Family):
+    SUPPORTED_LINKS: ClassVar = {"p": ["logit", "probit", "cloglog"], "dispersion": ["log"]}
+
+
+_OWN_FAMILIES: dict[str, Any] = {"cox": _Cox, "fractional": _Fractional}
+_FAMILIES = {name: entry["family"] for name, entry in BUILTIN_FAMILIES.items()} | _OWN_FAMILIES
+
+
+def _own_family(name: str) -> Family:
+    """One that Bambi lacks. Its second parameter gets its prior from the data."""
+    links = {parameter: names[0] for parameter, names in _OWN_FAMILIES[name].SUPPORTED_LINKS.items()}
+    return _OWN_FAMILIES[name](name, bambi.Likelihood("CustomDist", list(links), next(iter(links))), links)
+
+
 def family_of(family: Any, link: Any = None) -> Family:
     if isinstance(family, str):
         name = _BRMS_FAMILIES.get(family, family)
-        if name not in BUILTIN_FAMILIES:
-            raise ModelError(f"'{family}' is not a valid built-in family name.{near_miss(family, BUILTIN_FAMILIES)}")
-        family = get_builtin_family(name)
+        if name not in _FAMILIES:
+            raise ModelError(f"'{family}' is not a valid built-in family name.{near_miss(family, _FAMILIES)}")
+        family = _own_family(name) if name in _OWN_FAMILIES else get_builtin_family(name)
     if not isinstance(family, Family):
         raise ModelError("'family' must be a string or a Family object.")
     if link is None:
@@ -75,7 +93,7 @@ def family_of(family: Any, link: Any = None) -> Family:
 
 def builtin_name(family: Family) -> str | None:
     """The family's name, unless the user defined the family."""
-    is_builtin = type(family) is BUILTIN_FAMILIES.get(family.name, {}).get("family") and family.likelihood.dist is None
+    is_builtin = type(family) is _FAMILIES.get(family.name) and family.likelihood.dist is None
     return str(family.name) if is_builtin else None
 
 
@@ -110,6 +128,8 @@ def is_discrete(family: Family) -> bool:
 
 
 def has_cdf(family: Family) -> bool:
+    if isinstance(family, _Cox | _Fractional):
+        return isinstance(family, _Cox)
     try:
         pm.logcdf(_stand_in(family), pt.vector())
     except (NotImplementedError, TypeError):  # the second, if it takes one value at a time

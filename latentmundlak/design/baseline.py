@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ _HEAVY_TIES = 0.02  # of those at risk. Taken as exact, such events shrink a log
 
 @dataclass(frozen=True)
 class Baseline:
-    """`knots` run from the first entry to the end of follow-up. The last period has no end of its own.
+    """`knots` run from the first entry to the end of follow-up. The first and last hazards also hold beyond them.
 
     An event at the second time of one of the `ties` happened at some point since the first.
     """
@@ -50,7 +51,7 @@ class Baseline:
     def names(self) -> list[str]:
         digits = next(d for d in range(3, 18) if len({f"{knot:.{d}g}" for knot in self.knots}) == len(self.knots))
         ends = [np.format_float_positional(knot, digits, fractional=False, trim="-") for knot in self.knots]
-        return [f"{start} to {end}" for start, end in zip(ends, ends[1:], strict=False)]
+        return [f"{start} to {end}" for start, end in itertools.pairwise(ends)]
 
     @property
     def labels(self) -> list[str]:
@@ -59,7 +60,7 @@ class Baseline:
 
     @property
     def starts(self) -> np.ndarray:
-        return np.array(self.knots[:-1])
+        return np.array([0, *self.knots[1:-1]])
 
     @property
     def ends(self) -> np.ndarray:

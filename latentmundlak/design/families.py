@@ -10,14 +10,15 @@ from formulae.terms.call_resolver import LazyVariable
 from formulae.transforms import Proportion
 
 from latentmundlak.compat import adapter
+from latentmundlak.design.baseline import Baseline
 from latentmundlak.design.frame import as_levels
 from latentmundlak.design.missing import selected_rows
 from latentmundlak.design.names import error_at
 from latentmundlak.design.recording import bare, recording_of
-from latentmundlak.design.responses import LEVELLED_SHAPES, Coding
+from latentmundlak.design.responses import LEVELLED_SHAPES, Coding, follow_up, measurements_of
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.units import observed_rows
-from latentmundlak.errors import listing
+from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import Lazy, column_names
 from latentmundlak.formula.variables import VariableSpec
 
@@ -25,9 +26,35 @@ from latentmundlak.formula.variables import VariableSpec
 def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any) -> Coding:
     recording = recording_of(spec, sample.env)
     follows_bambi = sample.is_plain and not recording.is_wrapped
-    return replace(
-        _bare_coding(bare(spec, sample.env), sample, default_family, link, follows_bambi), recording=recording
-    )
+    coding = _bare_coding(bare(spec, sample.env), sample, default_family, link, follows_bambi)
+    coding = replace(coding, recording=recording)
+    if coding.has_own_density and (further := coding.family.likelihood.params[1]) in spec.response.parameters:
+        raise ModelError(
+            f"The {further} of the {coding.family.name} family takes no formula."
+        )
+    return _with_baseline(coding, spec, sample) if coding.builtin == "cox" else coding
+
+
+def _with_baseline(coding: Coding, spec: VariableSpec, sample: Sample) -> Coding:
+    lazy, measured = spec.response.expression, measurements_of(spec, coding, sample)
+    if spec.is_latent:
+        raise error_at(lazy, f"{spec.name} has the cox family, which has no mean and no true value to impute.")
+    entries, exits, is_event = follow_up(measured)
+    is_used = measured.observed & (measured.weights > 0) & np.isfinite(measured.weights + exits)
+    if (is_early := is_used & is_event & (exits <= entries)).any():
+        raise error_at(
+            lazy,
+            f"An event of {spec.name} must come after 0 and after its row's entry; see rows {measured.labels(is_early)}. "
+            "If times are rounded down, as completed years are, add one unit to every exit.",
+        )
+    if len(np.unique(exits[is_used & is_event])) < 2:
+        raise error_at(
+            lazy,
+            f"The cox family needs events at two or more times of {spec.name}. A status of 1 means censored; for "
+            "a column that marks events, write cens(1 - event).",
+        )
+    baseline = Baseline.of(*(values[is_used] for values in (entries, exits, is_event, measured.weights)))
+    return replace(coding, knots=baseline.knots, ties=baseline.ties)
 
 
 def _bare_coding(spec: VariableSpec, sample: Sample, default_family: Any, link: Any, follows_bambi: bool) -> Coding:

@@ -38,6 +38,9 @@ class Range:
         return Range(low, np.where(self.high >= support.high, np.inf, self.high))
 
 
+UNLIMITED = Range(np.array(-np.inf), np.array(np.inf))
+
+
 def support_of(coding: Coding, trials: np.ndarray | float) -> Range:
     """The values that the family can give. `trials` is read only if it has them."""
     lowest, highest = coding.support

@@ -14,7 +14,7 @@ from latentmundlak.compat import adapter
 from latentmundlak.design.baseline import Baseline
 from latentmundlak.design.frame import as_numbers
 from latentmundlak.design.names import error_at, function_of
-from latentmundlak.design.recording import EXACT, UNWRITTEN, Recording, bare, recorded_column
+from latentmundlak.design.recording import EXACT, INTERVAL, RIGHT, UNWRITTEN, Recording, bare, recorded_column
 from latentmundlak.design.sample import Rows, Sample, codes_among
 from latentmundlak.design.units import observed_rows, own_rows
 from latentmundlak.formula.calls import Lazy, column_names
@@ -73,7 +73,7 @@ class Coding:
     @property
     def predicts_mean(self) -> bool:
         """Whether the main parameter is the mean of the response."""
-        others = ("hurdle", "zero_inflated", "lognormal", "exgaussian", "asymmetriclaplace")
+        others = ("cox", "hurdle", "zero_inflated", "lognormal", "exgaussian", "asymmetriclaplace")
         return not (self.is_ordinal or self.coefficient_levels or self.family.name.startswith(others))
 
     @property
@@ -96,7 +96,7 @@ class Coding:
     @property
     def support(self) -> tuple[float, float]:
         """The ends of the family's range, as far as they are known."""
-        kind = "positive" if self.has_mass_at_zero else SUPPORT.get(self.builtin or "", "real")
+        kind = "positive" if self.has_mass_at_zero or self.builtin == "cox" else SUPPORT.get(self.builtin or "", "real")
         return {"real": (-np.inf, np.inf), "positive": (0.0, np.inf), "unit": (0.0, 1.0)}[kind]
 
     @property
@@ -191,6 +191,14 @@ class Measurements:
         return self.values if self.values.ndim == 1 else self.values[:, 0]
 
 
+def follow_up(measured: Measurements) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each time's entry and exit, and whether it ended in an event. One within a range is put at the range's end."""
+    status = measured.column("status")
+    exits = np.where(status == INTERVAL, measured.column("limit"), measured.primary)
+    is_open = (status == RIGHT) | np.isposinf(exits)
+    return np.fmax(measured.column("lower"), 0), np.where(is_open, measured.primary, exits), ~is_open
+
+
 def _padded(values: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
     result = np.repeat(values[:1], size, axis=0)
     result[slots] = values
@@ -266,6 +274,13 @@ def _coded(spec: VariableSpec, coding: Coding, rows: Rows) -> np.ndarray:
         )
     if (is_odd := ~np.isfinite(values[:, 0] if is_matrix else values)).any():
         raise error_at(lazy, f"{spec.name} is not finite in rows {rows.labels(is_odd)}.")
+    if coding.builtin == "cox" and (values < 0).any():
+        raise error_at(lazy, f"{spec.name} is a time, so it cannot be negative; see rows {rows.labels(values < 0)}.")
+    if coding.builtin == "fractional" and (is_odd := (values < 0) | (values > 1)).any():
+        raise error_at(
+            lazy,
+            f"{spec.name} must be a share from 0 to 1; see rows {rows.labels(is_odd)}. Divide a percentage by 100.",
+        )
     return values
 
 

@@ -12,9 +12,11 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from latentmundlak.compat import adapter
+from latentmundlak.design.limits import UNLIMITED, Range
 from latentmundlak.design.responses import Coding
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.nodes import ONE, ZERO, Data, Foreign, Node, apply, log, sqrt, square
+from latentmundlak.graph.hazards import drawn_times
 
 # A family's parameters after their links. Probabilities of levels are lists.
 type Parameters = dict[str, Node | list[Node]]
@@ -103,6 +105,10 @@ def log_density(coding: Coding, parameters: Parameters, eta: Node, value: list[N
         case "binomial", "logit", [y, n]:
             ways = apply("gammaln", n + 1) - apply("gammaln", y + 1) - apply("gammaln", n - y + 1)
             return y * eta - n * apply("softplus", eta) + ways
+        case "fractional", "logit", [y]:
+            return (y * eta - apply("softplus", eta)) / own["dispersion"]
+        case "fractional", _, [y]:
+            return (y * log(own["p"]) + (1 - y) * apply("log1p", -own["p"])) / own["dispersion"]
         case "poisson", "log", [y]:
             return y * eta - apply("exp", eta) - apply("gammaln", y + 1)
         case "gaussian", _, [y]:
@@ -198,6 +204,16 @@ class Distribution:
         function = {None: pm.logp, "below": pm.logcdf, "above": pm.logccdf}[self.tail]
         return function(distribution, pt.as_tensor(observed).astype(distribution.dtype))
 
+    def own_draws(self, args: list[Any], bounds: Range, generator: np.random.Generator) -> np.ndarray:
+        """Of a family that PyMC lacks."""
+        if not self.coding.knots:
+            raise ModelError(
+                "The fractional family models a share's mean and not its distribution, so shares cannot be drawn. "
+                "predict() without kind= gives the means, and prior_predictive(var_names=['p']) their prior."
+            )
+        parameters, _ = self.grouped(args)
+        return drawn_times(self.coding.baseline, parameters["mu"], parameters["baseline"], bounds, generator)
+
     def random(self, args: list[Any]) -> Any:
         kind, arguments, _ = self.arguments(*self.split(args))
         if self.coding.shape != "scalar" and "n" in arguments:
@@ -219,6 +235,9 @@ def _density_function(distribution: Distribution, count: int) -> Callable[..., n
 
 def random_function(distribution: Distribution, count: int, seed: int) -> Callable[..., np.ndarray]:
     """Draws of a response, from flat vectors of its parameters."""
+    if distribution.coding.has_own_density:
+        generator = np.random.default_rng(seed)
+        return lambda *args: distribution.own_draws(list(args), UNLIMITED, generator)
     inputs = _vectors(count)
     draws = distribution.random(inputs)
     return pm.compile(inputs, draws, random_seed=seed, mode=adapter.THROUGH_NUMPY, on_unused_input="ignore")

@@ -11,8 +11,9 @@ import numpy as np
 from latentmundlak.design.limits import Range
 from latentmundlak.design.recording import EXACT
 from latentmundlak.design.responses import Coding
-from latentmundlak.expression.nodes import ONE, ZERO, Data, Node, Unit, apply, data, indicator, log, square
+from latentmundlak.expression.nodes import ONE, ZERO, Data, Node, Unit, apply, data, indicator, log, square, values_of
 from latentmundlak.graph.families import EXACT_TAILS, Distribution, Parameters, log_density, weibull_log_hazard
+from latentmundlak.graph.hazards import Hazards
 
 _DEEP = -30.0  # erfc underflows a little beyond this many sds
 _HARMLESS = 0.5  # a valid value of every built-in family's parameters
@@ -48,6 +49,12 @@ class Law:
         found = self.parameters[name]
         assert isinstance(found, Node)
         return found
+
+    @property
+    def hazards(self) -> Hazards:
+        ratios = self.parameters["baseline"]
+        assert isinstance(ratios, list)
+        return Hazards(self.coding.baseline, self._get("mu"), ratios, self.unit)
 
     def tail(self, side: str, value: Node) -> Node:
         """The log probability of at most `value` ("below"), or of more ("above")."""
@@ -126,6 +133,12 @@ def recorded_density(
     law: Law, eta: Node, value: Node, is_counted: np.ndarray, limits: Limits | None, weights: np.ndarray
 ) -> Node:
     """Per counted element: its weight times the log density of its value or censored range, given its bounds."""
+    if law.coding.knots:
+        open_range = Range(np.full(law.unit.size, -np.inf), np.full(law.unit.size, np.inf))
+        limits = limits or Limits(np.full(law.unit.size, EXACT), open_range, open_range)
+        times = np.where(limits.status == EXACT, values_of(value), np.nan)
+        density = law.hazards.log_likelihood(eta, times, limits.censored, limits.bounds, is_counted)
+        return weights_node(weights, law.unit) * density
     if limits is None:
         density = log_density(law.coding, law.parameters, eta, [value, *law.trials])
         return indicator(is_counted, law.unit) * weights_node(weights, law.unit) * density

@@ -23,6 +23,8 @@ class BoundedDraws:
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
         arguments, bounds = inputs[:-2], Range(*inputs[-2:])
+        if self.distribution.coding.has_own_density:
+            return self.distribution.own_draws(list(arguments), bounds, self.generator)
         drawn = self.draw(*arguments)
         outside = np.flatnonzero(~bounds.holds(drawn))
         for _ in range(_TRIES):

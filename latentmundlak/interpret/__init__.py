@@ -35,6 +35,8 @@ def _for_bambi(model: Model, given: dict[str, Any], is_plot: bool) -> dict[str, 
     if isinstance(contrast := given.get("contrast"), str) and (levels := binary_levels(model.design, contrast)):
         given["contrast"] = {contrast: levels}
     given["model"] = (PlotProxy if is_plot else Proxy)(model, given, None if includes is None else bool(includes))
+    if given["model"].time is not None:
+        given["target"] = "mean"
     if given["average_by"] is not None:
         given |= averaging_arguments(given["model"], given)
     if is_plot:
@@ -64,7 +66,7 @@ def _through_proxy(function: Callable[..., Any]) -> Callable[..., Any]:
             result = function(**given)
         for message, category in dict.fromkeys((str(warning.message), warning.category) for warning in caught):
             warnings.warn(message, category, stacklevel=2)  # once each, and at the caller's line
-        return labels.labelled(result, model, bound.arguments) if is_plot else result
+        return labels.labelled(result, model, bound.arguments, given["model"].time is not None) if is_plot else result
 
     wrapper.__signature__ = signature  # type: ignore[attr-defined]
     return wrapper

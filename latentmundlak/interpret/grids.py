@@ -9,18 +9,38 @@ import pandas as pd
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.records import Design
-from latentmundlak.errors import ModelError
+from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, parts, specials
+from latentmundlak.graph.survival import TIME_FAMILIES, time_of
+
+SURVIVAL = "survival"
 
 
-def grid_columns(design: Design, draws_response: bool) -> list[str]:
+def grid_columns(design: Design, draws_response: bool, time: Lazy | None = None) -> list[str]:
     """All that the model reads, but for the outcome where nothing else uses it."""
     responses = [v.spec.response for v in design.variables.values() if v.spec.is_outcome or v.spec.is_latent]
     used = _names(lazy for r in responses for lazy in r.all_expressions()[1:])
     unread = set(column_names(design.outcome.spec.response.expression)) - set(used)
     if draws_response:
         unread -= set(_sizes(design))
+    if time is not None:
+        unread = (unread | set(_names(design.outcome.spec.additions.expressions()))) - set(column_names(time))
+        unread -= set(_names(design.outcome.expressions()))
     return [name for name in design.columns() if name not in unread]
+
+
+def survival_time(design: Design, target: str, is_grid: bool) -> Lazy | None:
+    """The outcome's time, if the target is the chance of no event by then. The cox family has no other mean."""
+    if not (target == SURVIVAL != design.outcome.name or (target == "mean" and design.outcome.coding.knots)):
+        return None
+    if (time := time_of(design)) is None:
+        raise ModelError(f"target={SURVIVAL!r} needs a family for times: {listing(TIME_FAMILIES)}.")
+    if not is_grid:
+        raise ModelError(
+            f"Survival needs a time: put {time} in conditional=. For a difference in risk that is averaged over the "
+            f"fitted rows, use effects(idata, scale='response', at={{{str(time)!r}: ...}})."
+        )
+    return time
 
 
 def grid_source(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> pd.DataFrame:

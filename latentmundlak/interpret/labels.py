@@ -10,18 +10,20 @@ _COMPARISONS = {"diff": "Difference in", "ratio": "Ratio of", "lift": "Relative 
 _SLOPES = {"dydx": "Slope of", "eyex": "Elasticity of"}
 
 
-def labelled(plot: Any, model: Model, given: Mapping[str, Any]) -> Any:
+def labelled(plot: Any, model: Model, given: Mapping[str, Any], is_survival: bool) -> Any:
     """A label or a theme that the user wrote stays as it is."""
     own = given["fig_kwargs"] or {}
-    names = {"x": escaped, "y": escaped(_quantity(model, given))}
+    names = {"x": escaped, "y": escaped(_quantity(model, given, is_survival))}
     plot = plot.label(color=escaped, **{axis: name for axis, name in names.items() if not own.get(f"{axis}label")})
     return plot.layout(engine="constrained").theme({"savefig.bbox": "tight", **(own.get("theme") or {})})
 
 
-def _quantity(model: Model, given: Mapping[str, Any]) -> str:
+def _quantity(model: Model, given: Mapping[str, Any], is_survival: bool) -> str:
     outcome, target = model.design.outcome, given["target"]
     name = model.table.naming.of(outcome.name)
-    if target not in ("mean", name):
+    if is_survival:
+        name = "P(no event)"
+    elif target not in ("mean", name):
         name = f"{target} of {name}"
     elif target == "mean" and outcome.coding.shape == "binary":
         name = f"P({name} = {outcome.coding.success})"

@@ -16,7 +16,7 @@ from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import Special
 from latentmundlak.graph.observations import OBS_DIM
 from latentmundlak.interpret import literal
-from latentmundlak.interpret.grids import check_varied, grid_columns, grid_source
+from latentmundlak.interpret.grids import check_varied, grid_columns, grid_source, survival_time
 from latentmundlak.interpret.scenario import Scenario, fitted_values
 from latentmundlak.interpret.typical import Typical
 from latentmundlak.model import Model
@@ -44,12 +44,13 @@ class Proxy:
         self.has_group_effects, self.is_mean = include_group_specific is not False, given["target"] == "mean"
         is_typical = is_grid and not (design.is_plain if include_group_specific is None else include_group_specific)
         self.typical = Typical(design, [*varied, *_values_by_name(given["average_by"])]) if is_typical else None
+        self.time = survival_time(design, given["target"], is_grid)
         check_varied(design, varied, is_grid)
         self.data = grid_source(design, varied, is_grid)
         for name, term in self.terms.items():
             self.data[name] = np.resize(fitted_values(model.read(given["idata"]), term), len(self.data))
         self._defaults = self.data
-        columns = grid_columns(design, draws_response=given["target"] == naming.of(design.outcome.name))
+        columns = grid_columns(design, draws_response=given["target"] == naming.of(design.outcome.name), time=self.time)
         shown = [name for name in columns if self.typical is None or name not in self.typical.hidden]
         terms = {name: SimpleNamespace(components=[SimpleNamespace(name=name)]) for name in shown}
         view = SimpleNamespace(common=SimpleNamespace(terms=terms), group=None)
@@ -66,7 +67,7 @@ class Proxy:
 
         def run(rows: pd.DataFrame) -> Any:
             scenario = Scenario(
-                fit, rows, seed_of(_SEED), self.terms, self.typical, self.has_group_effects, self.is_mean
+                fit, rows, seed_of(_SEED), self.terms, self.typical, self.has_group_effects, self.is_mean, self.time
             )
             groups = predictions(scenario, kind == "response", model=self.model, random_seed=_SEED, data=rows)
             return updated(idata, groups, inplace=False)

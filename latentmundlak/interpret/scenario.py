@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.expression.nodes import Node
-from latentmundlak.formula.calls import Special
+from latentmundlak.formula.calls import Lazy, Special
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.expectations import mean_per_trial
 from latentmundlak.graph.families import Parameters
 from latentmundlak.graph.interventions import Intervened
+from latentmundlak.graph.survival import survival
 from latentmundlak.interpret.typical import Typical
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.intervening.averages import Averages
@@ -22,7 +23,10 @@ _MOST_VALUES = 2000  # enough to choose the range of an axis
 
 
 class Scenario(Prediction):
-    """`terms` names the grid's columns that hold a term's values. With `is_mean`, the main parameter is the mean."""
+    """`terms` names the grid's columns that hold a term's values.
+
+    With `is_mean`, the main parameter is the mean. With `time`, it is the chance of no event by then.
+    """
 
     def __init__(
         self,
@@ -33,10 +37,11 @@ class Scenario(Prediction):
         typical: Typical | None,
         has_group_effects: bool,
         is_mean: bool,
+        time: Lazy | None,
     ) -> None:
         super().__init__(fit, grid, seed, None, has_group_effects)
         self.values = {term: grid[name].to_numpy(float) for name, term in terms.items()}
-        self.typical, self.is_mean = typical, is_mean
+        self.typical, self.is_mean, self.time = typical, is_mean, time
 
     def _builder(self, *args: Any, **kwargs: Any) -> Builder:
         builder = self._unchanged = super()._builder(*args, **kwargs)
@@ -51,7 +56,10 @@ class Scenario(Prediction):
     def _parameters(self, builder: Builder) -> tuple[Parameters, list[Node]]:
         (parameters, roots), variable = super()._parameters(builder), self.variable
         is_other = self.is_mean and variable.coding.levels is None and not variable.coding.predicts_mean
-        if is_other and (mean := mean_per_trial(builder, variable)) is not None:
+        mean = mean_per_trial(builder, variable) if is_other else None
+        if self.time is not None:
+            mean = survival(builder, variable, self.sample.all_rows.numbers(self.time))
+        if mean is not None:
             roots[list(parameters).index(variable.parent)] = parameters[variable.parent] = mean
         return parameters, roots
 

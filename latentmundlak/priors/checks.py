@@ -23,6 +23,8 @@ def check_prior(slot: Slot) -> None:
         adapter.hsgp_term(slot.term.source, prior, slot.linear.prefix)
     if slot.kind == "scalar" and isinstance(prior, Constant | numbers.Real):
         _check_constant(slot)
+    elif slot.parameter == "dispersion" and slot.variable and slot.variable.coding.has_own_density:
+        raise ModelError(f"A quasi-likelihood cannot learn {slot.name}. Give it a number, or leave it to the default.")
     if not isinstance(prior, Prior):
         return
     if slot.kind in ("intercept", "slope") and has_hyperprior(prior):

@@ -53,7 +53,10 @@ def _default(slot: Slot, auto_scale: bool) -> Any:
     if slot.variable is None or slot.kind == "hsgp":
         return slot.typical
     if slot.kind == "scalar":
-        prior = slot.typical if auto_scale else slot.variable.coding.family.default_priors.get(slot.parameter)
+        coding = slot.variable.coding
+        prior = (
+            slot.typical if auto_scale or coding.has_own_density else coding.family.default_priors.get(slot.parameter)
+        )
         if prior is None:
             raise ModelError(f"The component '{slot.name}' needs a prior.")
         return prior

@@ -23,7 +23,8 @@ def resolve_priors(
     for index, layer in enumerate(layers):
         if isinstance(layer, Mapping):
             assign_by_name(design, slots, layer, is_new=index == len(layers) - 1)
-    follows_bambi = design.is_plain and auto_scale != "data"
+    is_bambis = design.is_plain and not design.outcome.coding.has_own_density
+    follows_bambi = is_bambis and auto_scale != "data"
     fill_defaults(design, slots, bool(auto_scale), None if follows_bambi else rescale)
     is_addressed = False
     for layer in layers:

@@ -11,10 +11,14 @@ from scipy import special, stats
 from latentmundlak.compat import adapter
 from latentmundlak.design.recording import LEFT, RIGHT
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.design.responses import follow_up
 from latentmundlak.design.sample import Sample
+from latentmundlak.priors.dispersion import dispersion_of
+from latentmundlak.priors.kinds import Constant
 
 WIDTH = 2.5  # a prior's sd, in sds of the predictor, as in Bambi
 _ODDS_WIDTH = 5.0  # 2.5 sds of the logistic distribution, rounded up
+_BASELINE_WIDTH = 5.0  # nearly flat in the logs, which integrates to the partial likelihood
 _PROBABILITY_LINKS = ("logit", "probit", "cloglog")
 _LEAST_EXACT = 0.01  # share of uncensored values, below which no prior gets any wider
 
@@ -65,7 +69,7 @@ class Response:
 
     def __init__(self, variable: Variable, sample: Sample) -> None:
         self.variable, self.coding, self.family = variable, variable.coding, variable.coding.builtin or ""
-        self.link = self.coding.family.link[variable.parent]
+        self.sample, self.link = sample, self.coding.family.link[variable.parent]
         measured, mean = variable.measurements(sample), variable.predictors[variable.parent]
         offsets = (
             [term.plug_in[:, 0] for term in mean.terms if term.kind == "offset"] if isinstance(mean, Linear) else []
@@ -78,6 +82,7 @@ class Response:
         if self.family.startswith(("hurdle", "zero_inflated")) and not is_zero[is_used].all():
             is_used = is_used & ~is_zero
         self.values, self.weights, self.offset = measured.response[is_used], measured.weights[is_used], offset[is_used]
+        self.is_used = is_used
         is_open = np.isin(measured.column("status"), (LEFT, RIGHT))
         self.exact_share = max(1 - self._mean(is_open[is_used]), _LEAST_EXACT)
 
@@ -89,6 +94,8 @@ class Response:
             return None
         if self.coding.is_ordinal or self.coding.coefficient_levels:
             return Scale.of_odds(self._level_centres(), self._sd(self.offset))
+        if self.family == "cox":
+            return Scale.of_logs(self._log_rates[self.coding.baseline.reference], 1)
         if self.family == "vonmises":
             return Scale.in_units(float(stats.circmean(self.values - self.offset, math.pi, -math.pi)), 1)
         if self.link.name in _PROBABILITY_LINKS:
@@ -107,6 +114,11 @@ class Response:
         """None where Bambi's prior has no units and tails heavy enough."""
         if parameter == "psi" and self.family:
             return Prior("Beta", alpha=1, beta=1)
+        if self.family == "fractional":
+            return Constant(dispersion_of(self.variable, self.sample))
+        if self.family == "cox":
+            rates, reference = self._log_rates, self.coding.baseline.reference
+            return Prior("LogNormal", mu=np.delete(rates, reference) - rates[reference], sigma=_BASELINE_WIDTH)
         if (self.family, parameter) not in _UNITS:
             return None
         power, degrees = _UNITS[self.family, parameter]
@@ -126,6 +138,16 @@ class Response:
         values = self.values.reshape(len(self.values), -1)[:, 0]
         return np.log(np.where(values > 0, values, 1)) if self.family.endswith("lognormal") else values
 
+    @cached_property
+    def _log_rates(self) -> np.ndarray:
+        """Events over time at risk, in each period of the baseline hazard."""
+        entries, exits, is_event = (own[self.is_used] for own in follow_up(self.variable.measurements(self.sample)))
+        baseline, highest = self.coding.baseline, self.offset.max()
+        events = (self.weights * is_event) @ baseline.holding(exits)
+        return (
+            np.log(events / ((self.weights * np.exp(self.offset - highest)) @ baseline.spent(entries, exits))) - highest
+        )
+
     def _mean(self, values: np.ndarray) -> float:
         return float(np.average(values, weights=self.weights))
 
@@ -140,7 +162,9 @@ class Response:
         return Scale.of_logs(centre, math.hypot(self._sd(logs), math.log(self.exact_share)))
 
     def _probability_scale(self) -> Scale:
-        if self.coding.shape == "scalar":
+        if self.family == "fractional":
+            pooled, rough = _share(self._numbers, self.weights), self.link.link(np.clip(self._numbers, 0.02, 0.98))
+        elif self.coding.shape == "scalar":
             shares = np.clip(self._numbers, 1e-9, 1 - 1e-9)
             pooled, rough = self._mean(shares), self.link.link(shares)
         elif self.coding.shape == "trials":

@@ -15,7 +15,7 @@ from latentmundlak.results.identified import identified
 from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.changes import Change, Changes
 from latentmundlak.results.intervening.exposures import PER_UNIT
-from latentmundlak.results.intervening.scales import SCALES, Scaler
+from latentmundlak.results.intervening.scales import SCALES, Scaler, direction_of
 from latentmundlak.results.reliability import reliabilities
 from latentmundlak.results.robust import Robust
 from latentmundlak.results.scalars import UNBOUNDED, estimate
@@ -77,8 +77,9 @@ def _by_exposure(changes: list[Change]) -> Iterator[list[Change]]:
 def _effect(scaler: Scaler, change: Change, level: str | None, draws: np.ndarray) -> Effect:
     response = change.target.name if level is None else f"{change.target.name}[{level}]"
     draws, scale = scaler.applied(change, draws)
+    note = "; ".join(filter(None, [change.note, direction_of(change.target) * (scaler.scale == "link")]))
     labels = (change.effect, response, change.contrast.label, ":".join(change.group))
-    return Effect(*labels, draws, scale, change.note, scaler.scale == "ratio", change.mediator)
+    return Effect(*labels, draws, scale, note, scaler.scale == "ratio", change.mediator)
 
 
 def _reliabilities(averages: Averages, changes: list[Change]) -> Iterator[Effect]:

@@ -136,6 +136,8 @@ def _residual_variance(averages: Averages, variable: Variable) -> np.ndarray:
         case "gamma" | "hurdle_gamma" | "exponential", "log":
             shape = np.ones(averages.fit.size) if coding.builtin == "exponential" else average(parameter("alpha"))
             return np.asarray(special.polygamma(1, shape))
+        case "cox", _:
+            return np.full(averages.fit.size, _THRESHOLD_VARIANCES["cloglog"])
         case "weibull", "log":
             return math.pi**2 / 6 * average(1 / square(parameter("alpha")))
     raise ModelError(

@@ -20,7 +20,7 @@ from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.exposures import PER_UNIT, Contrast, Exposure, exposures_of, note_on
 from latentmundlak.results.intervening.means import KINDS, PER_SD, Mean, stated_means
 from latentmundlak.results.intervening.moves import Move
-from latentmundlak.results.intervening.settings import held_at
+from latentmundlak.results.intervening.settings import held_at, horizon_in
 from latentmundlak.results.intervening.slopes import Slopes, Target, combined, size_of
 from latentmundlak.support.arguments import as_dict
 
@@ -60,6 +60,7 @@ class Changes:
     ) -> None:
         design = averages.fit.design
         self.averages, self.on_response, self.plain = averages, on_response, plain
+        self.horizon, at = horizon_in(design, at)
         self.stated, self.builder = stated_means(design, as_dict("means", means)), held_at(averages.builder, at)
         self.written = [variable for variable in design.variables.values() if variable.spec.response.main is not None]
         named = [LazyVariable(name) for name in (*(mean.exposure for mean in self.stated), *plain)]
@@ -86,7 +87,8 @@ class Changes:
         return [lazy for lazy in columns if sample.grouping(term.mean_of[1]).varies(sample.dummies(lazy)).any()]
 
     def _target(self, variable: Variable, parameter: str | None) -> Target:
-        return Target(self.averages, self.builder, variable, parameter, self.exposures, self.stated)
+        horizon = self.horizon if variable.spec.is_outcome and parameter is None else None
+        return Target(self.averages, self.builder, variable, parameter, self.exposures, self.stated, horizon)
 
     def __iter__(self) -> Iterator[Change]:
         for target in self.targets:

@@ -7,7 +7,7 @@ import numpy as np
 
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.nodes import Node, data
-from latentmundlak.graph.expectations import expectations
+from latentmundlak.graph.survival import time_of
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.changes import Change
@@ -25,15 +25,27 @@ def ratio_name(target: Target) -> str:
     if name != variable.parent and link in ("log", "logit"):
         return "odds ratio" if link == "logit" else f"ratio of {name}"
     if name == variable.parent:
-        if coding.family.name == "cox" or (link == "cloglog" and coding.shape in ("binary", "trials")):
+        if coding.builtin == "cox" or (link == "cloglog" and coding.shape in ("binary", "trials")):
             return "hazard ratio"
         if link in ("logit", "softmax"):
             return "odds ratio"
+        if link == "log" and coding.builtin in ("exponential", "weibull") and "alpha" not in variable.predictors:
+            return "time ratio"
         if link == "log":
             return "rate ratio" if coding.is_count else "ratio of means"
         if link == "identity" and coding.family.name.endswith("lognormal"):
             return "ratio of medians"
     raise ModelError(f"scale='ratio' needs a log or logit link, and that of {target.name} is {link}. Try 'response'")
+
+
+def direction_of(target: Target) -> str:
+    """A positive coefficient means earlier events in one family for times, and later ones in the others."""
+    coding = target.variable.coding
+    if target.parameter != target.variable.parent or coding.builtin not in ("cox", "exponential", "weibull"):
+        return ""
+    if moves.link_of(target.variable).name != "log":
+        return ""
+    return f"log {ratio_name(target)}; positive means {'earlier' if coding.knots else 'later'} events"
 
 
 class Scaler:
@@ -46,8 +58,10 @@ class Scaler:
     def checked(self, change: Change) -> Change:
         """The change in standard deviations if those are asked for, and without slopes if it has no such scale."""
         variable = change.target.variable
-        if self.scale == "response" and not change.slopes and not expectations(self.averages.builder, variable):
-            return replace(change, note=f"the {variable.coding.family.name} family has no expected value")
+        if self.scale == "response" and not change.slopes and not change.target.expected(self.averages.builder):
+            remedy = f"; for the risk by a time, pass at={{{str(time_of(self.averages.fit.design))!r}: ...}}"
+            remedy *= bool(variable.spec.is_outcome and variable.coding.knots)
+            return replace(change, note=f"the {variable.coding.family.name} family has no expected value{remedy}")
         if not change.slopes or self.scale not in ("ratio", "standardized"):
             return change
 
@@ -62,6 +76,8 @@ class Scaler:
     def applied(self, change: Change, draws: np.ndarray) -> tuple[np.ndarray, str]:
         if self.scale == "ratio":
             return np.exp(draws), f"{ratio_name(change.target)} {change.unit}"
+        if change.target.horizon is not None:
+            return draws, f"risk difference by {change.target.horizon:g} {change.unit}"
         return draws, "standardized" if self.scale == "standardized" else change.unit
 
     def _sd_ratio(self, change: Change) -> np.ndarray:

@@ -14,6 +14,7 @@ from latentmundlak.formula.calls import Special, exact_text
 from latentmundlak.graph import predictors
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.interventions import Intervened, Intervention
+from latentmundlak.graph.survival import time_of
 from latentmundlak.graph.true_values import choice_values
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.followers import followers_of, numbers_of
@@ -98,6 +99,12 @@ def _on_link_scale(builder: Builder, variable: Variable, term: Special, values: 
     return moves.as_node(builder, np.clip(linked, -1e300, 1e300))
 
 
+def horizon_in(design: Design, at: Any) -> tuple[float | None, dict[Any, Any]]:
+    """The time that `at=` gives the outcome, and the rest of it."""
+    at, time = dict(as_dict("at", at)), time_of(design)
+    return (_number(str(time), at.pop(str(time))) if time is not None and str(time) in at else None), at
+
+
 def held_at(builder: Builder, at: Any) -> Builder:
     """Reads the argument `at=`."""
     at, design = as_dict("at", at), builder.design
@@ -112,9 +119,8 @@ def held_at(builder: Builder, at: Any) -> Builder:
             terms[term] = np.full(builder.sample.size, _number(name, value))
         else:
             known = [*usable, *settable_terms(design)]
-            raise ModelError(
-                f"at= names {name!r}, which is no predictor.{near_miss(name, known)} It takes {listing(known, 20)}."
-            )
+            hint = near_miss(name, known) + f" It takes {listing(known, 20)}." * bool(known)
+            raise ModelError(f"at= names {name!r}, which is no predictor.{hint}")
     for name, values in columns.items():
         _check_is_read(builder, name, values)
     held = moves.with_columns(builder, _with_followers(builder, columns, usable), is_set=True)

@@ -20,6 +20,7 @@ from latentmundlak.graph import predictors
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.expectations import expectations
 from latentmundlak.graph.interventions import Intervened, Intervention
+from latentmundlak.graph.survival import survival
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.even import even_slopes
@@ -52,6 +53,7 @@ class Target:
     parameter: str | None
     exposures: dict[str, Exposure]
     stated: list[StatedMean]
+    horizon: float | None = None  # the risk of an event by this time takes the place of the expected value
     _found: dict[tuple[object, ...], Slopes] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -68,7 +70,8 @@ class Target:
     @cached_property
     def _is_mean(self) -> bool:
         coding = self.variable.coding
-        return coding.shape == "scalar" and coding.predicts_mean and moves.link_of(self.variable).name == "identity"
+        is_mean = coding.shape == "scalar" and coding.predicts_mean and self.horizon is None
+        return is_mean and moves.link_of(self.variable).name == "identity"
 
     @cached_property
     def expressions(self) -> list[Lazy]:
@@ -100,11 +103,12 @@ class Target:
             return {
                 name: predictors.linear(builder, variable, self._formula, i, only=only) for i, name in enumerate(levels)
             }
-        return (
-            {None: builder.predictor(variable, self.parameter, 0)}
-            if self.parameter
-            else expectations(builder, variable)
-        )
+        return {None: builder.predictor(variable, self.parameter, 0)} if self.parameter else self.expected(builder)
+
+    def expected(self, builder: Builder) -> Slopes:
+        if self.horizon is None:
+            return expectations(builder, self.variable)
+        return {None: 1 - survival(builder, self.variable, np.full(builder.sample.size, self.horizon))}
 
     def slopes(self, move: Move, of_level: bool = False) -> Slopes:
         """With `of_level`, those of the level about which the response's series varies."""
@@ -270,7 +274,7 @@ class Target:
             for name, own in slopes.items()
             for index, level in enumerate(_levels(variable, name))
         }
-        means = {level: self.averages.located(node, builder) for level, node in expectations(builder, variable).items()}
+        means = {level: self.averages.located(node, builder) for level, node in self.expected(builder).items()}
         before, after = (
             substitute(means.values(), {node: node + amount * slope for node, slope in places.items()})
             for amount in (low, high)

@@ -47,7 +47,7 @@ def plot_effects(subject: Subject) -> Any:
 
 def _axis_label(subject: Subject, effect: Effect) -> str:
     response = subject.label(effect.response)
-    if effect.is_ratio:
+    if effect.is_ratio or subject.is_risk:
         return f"{effect.scale.capitalize()}, for {response}"
     if subject.scale == "standardized":
         return f"Standardised effect on {response}"

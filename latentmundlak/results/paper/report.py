@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.design.records import Design
+from latentmundlak.design.responses import follow_up
 from latentmundlak.errors import ModelError
 from latentmundlak.priors.slots import Slot
 from latentmundlak.results.effects import PER_UNIT, Effect, mundlak_test
@@ -83,6 +84,8 @@ def _parameters(subject: Subject) -> Iterator[Row]:
     shown = [effect.draws for effect in subject.link_effects if subject.scale in ("link", "ratio")]
     found = [(s, s.slot) for s in scalars_of(subject.fit) if s.slot and _is_written(subject.fit.design, s.slot)]
     for scalar, slot in sorted(found, key=lambda pair: (not _is_main(pair[1]), pair[1].kind != "slope")):
+        if slot.parameter == "baseline" and slot.kind == "scalar":
+            continue  # the note describes it
         if slot.kind == "slope" and any(np.allclose(scalar.draws, draws, rtol=1e-6, atol=0) for draws in shown):
             continue
         draws = subject.robust.widened_one(scalar.draws) if subject.robust else scalar.draws
@@ -184,13 +187,15 @@ def _note(subject: Subject) -> Iterator[str]:
         + f"; {dropped:,} with gaps were left out" * bool(dropped)
         + "."
     )
+    yield from _events(subject)
     if subject.robust:
         clusters = subject.label(subject.robust.name)
         yield f"Estimates are posterior means, with SDs and intervals that are cluster-robust by {clusters}."
     else:
         yield "Estimates are posterior means and SDs, with highest-density intervals."
     if subject.all_effects:
-        scale = _SCALES.get(subject.scale) or (
+        scale = _SCALES.get(subject.scale) if not subject.is_risk else "on the risk of an event"
+        scale = scale or (
             f"on the {subject.link_scale} scale" if subject.link_scale and subject.scale == "link" else ""
         )
         held = ", ".join(
@@ -208,6 +213,17 @@ def _note(subject: Subject) -> Iterator[str]:
         yield f"Mundlak test that all contextual effects are zero: {statistic}, {p_value}."
     if convergence_problems(fit):
         yield "THE FIT HAS NOT CONVERGED."
+
+
+def _events(subject: Subject) -> Iterator[str]:
+    outcome = subject.fit.design.outcome
+    if outcome.coding.knots:
+        measured, baseline = outcome.measurements(subject.fit.design.sample), outcome.coding.baseline
+        yield f"{(measured.weights * measured.observed) @ follow_up(measured)[2]:,.0f} events."
+        yield (
+            f"The baseline hazard is constant within {baseline.size} periods, and the intercept is its log from "
+            f"{baseline.names[baseline.reference]}."
+        )
 
 
 def _remarks(subject: Subject) -> Iterator[str]:

@@ -15,6 +15,7 @@ from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import Lazy, Special
 from latentmundlak.results.effects import Effect, adjusted, effect_draws
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.intervening.settings import horizon_in
 from latentmundlak.results.robust import Robust, robust_by
 from latentmundlak.results.scalars import scalars_of
 from latentmundlak.support.arguments import as_dict, as_names, require, require_probability
@@ -121,10 +122,16 @@ class Subject:
         return f"{100 * self.prob:g}% {'robust interval' if self.robust else 'HDI'}"
 
     @property
+    def is_risk(self) -> bool:
+        return self.scale == "response" and horizon_in(self.fit.design, self.options.get("at"))[0] is not None
+
+    @property
     def link_scale(self) -> str:
         """The scale of the coefficients, unless it is the outcome's own."""
         outcome = self.fit.design.outcome
         link, is_logged = outcome.coding.family.link[outcome.parent].name, "lognormal" in outcome.coding.family.name
+        if outcome.coding.knots:
+            return "log hazard"
         return str({"identity": "log" * is_logged, "softmax": "multinomial logit"}.get(link, link))
 
 
