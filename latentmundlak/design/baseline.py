@@ -7,8 +7,9 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import betainc
 
-_MOST_PERIODS = 30
+_MOST_PERIODS, _LEAST_AT_ENDS = 30, 4
 _HEAVY_TIES = 0.02  # of those at risk. Taken as exact, such events shrink a log hazard ratio by about a hundredth
 
 
@@ -28,8 +29,9 @@ class Baseline:
         times, places = np.unique(exits[is_event], return_inverse=True)
         counts = np.bincount(places, weights[is_event])
         wanted = min(math.ceil(2 * np.cbrt(counts.sum())), _MOST_PERIODS)
-        shares = np.square(np.sin(np.pi / 2 * np.arange(1, wanted) / wanted))
-        ends = np.unique(times[np.searchsorted(np.cumsum(counts), shares * counts.sum() * (1 - 1e-9))])
+        ranks = np.round(counts.sum() * betainc(3, 3, np.arange(1, wanted) / wanted), 6)
+        least = min(_LEAST_AT_ENDS, counts.sum() / 2)
+        ends = np.unique(times[np.searchsorted(np.cumsum(counts), np.clip(ranks, least, counts.sum() - least))])
         ends = ends[ends < times[-1]] if ends[0] < times[-1] else times[-2:-1]
         at_risk = _weight_below(entries, weights, times) - _weight_below(exits, weights, times)
         tied = times[(counts >= 2) & (counts >= _HEAVY_TIES * at_risk)]

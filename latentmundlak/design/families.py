@@ -29,9 +29,7 @@ def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any
     coding = _bare_coding(bare(spec, sample.env), sample, default_family, link, follows_bambi)
     coding = replace(coding, recording=recording)
     if coding.has_own_density and (further := coding.family.likelihood.params[1]) in spec.response.parameters:
-        raise ModelError(
-            f"The {further} of the {coding.family.name} family takes no formula."
-        )
+        raise ModelError(f"The {further} of the {coding.family.name} family takes no formula.")
     return _with_baseline(coding, spec, sample) if coding.builtin == "cox" else coding
 
 

@@ -20,6 +20,8 @@ from latentmundlak.interpret.grids import check_varied, grid_columns, grid_sourc
 from latentmundlak.interpret.scenario import Scenario, fitted_values
 from latentmundlak.interpret.typical import Typical
 from latentmundlak.model import Model
+from latentmundlak.results.fit import Fit
+from latentmundlak.results.frames import Groups, groups_over_frames
 from latentmundlak.results.intervening.settings import settable_terms, term_named
 from latentmundlak.sampling.settings import seed_of
 
@@ -39,16 +41,17 @@ class Proxy:
             _values_by_name(given["conditional"]),
         )
         varied, is_grid = focal | conditional, bool(conditional)
+        self.is_grid, self.averaged_by = is_grid, list(_values_by_name(given["average_by"]))
         self.grid = pd.DataFrame()  # the rows that Bambi asks for
         self.focal, self.terms = list(focal), _terms_among(design, varied)
         self.has_group_effects, self.is_mean = include_group_specific is not False, given["target"] == "mean"
         is_typical = is_grid and not (design.is_plain if include_group_specific is None else include_group_specific)
-        self.typical = Typical(design, [*varied, *_values_by_name(given["average_by"])]) if is_typical else None
+        self.typical = Typical(design, [*varied, *self.averaged_by]) if is_typical else None
         self.time = survival_time(design, given["target"], is_grid)
         check_varied(design, varied, is_grid)
         self.data = grid_source(design, varied, is_grid)
         for name, term in self.terms.items():
-            self.data[name] = np.resize(fitted_values(model.read(given["idata"]), term), len(self.data))
+            self.data[name] = np.resize(fitted_values(model.read(given["idata"]).frames[0], term), len(self.data))
         self._defaults = self.data
         columns = grid_columns(design, draws_response=given["target"] == naming.of(design.outcome.name), time=self.time)
         shown = [name for name in columns if self.typical is None or name not in self.typical.hidden]
@@ -66,11 +69,12 @@ class Proxy:
         data = data if self.typical is None else self.typical.labelled(data, self._defaults)
 
         def run(rows: pd.DataFrame) -> Any:
-            scenario = Scenario(
-                fit, rows, seed_of(_SEED), self.terms, self.typical, self.has_group_effects, self.is_mean, self.time
-            )
-            groups = predictions(scenario, kind == "response", model=self.model, random_seed=_SEED, data=rows)
-            return updated(idata, groups, inplace=False)
+            def predicted(frame: Fit) -> Groups:
+                options = (self.terms, self.typical, self.has_group_effects, self.is_mean, self.time)
+                scenario = Scenario(frame, self._in_frame(rows, frame.design), seed_of(_SEED), *options)
+                return predictions(scenario, kind == "response", model=self.model, random_seed=_SEED, data=rows)
+
+            return updated(idata, groups_over_frames(fit, predicted), inplace=False)
 
         if not self.focal or kind == "response" or not _has_row_state(self.model.design):
             return run(data)
@@ -79,6 +83,18 @@ class Proxy:
         # A new group's other rows come along, so that it has one latent mean in all blocks.
         trees = [run(data.iloc[[*rows, *np.setdiff1d(np.flatnonzero(is_new), rows)]]) for rows in blocks]
         return _joined(idata, trees, blocks)
+
+    def _in_frame(self, rows: pd.DataFrame, design: Design) -> pd.DataFrame:
+        """Without a grid, Bambi repeats the first data frame's rows. Each frame is to have its own values there."""
+        first, own = self.model.design.sample.frame, design.sample.frame
+        if self.is_grid or own is first:
+            return rows
+        differing = [
+            name for name in rows if name in own and name not in self.focal and not own[name].equals(first[name])
+        ]
+        if by := [name for name in differing if name in self.averaged_by]:
+            raise ModelError(f"average_by= names {listing(by)}, which the data frames do not agree on.")
+        return rows.assign(**{name: own[name].iloc[rows.index % len(own)].set_axis(rows.index) for name in differing})
 
 
 class PlotProxy(Proxy):

@@ -14,7 +14,7 @@ import pymc as pm
 from bambi import Prior
 
 from latentmundlak.errors import ModelError, listing, near_miss
-from latentmundlak.priors.kinds import PerLevel, bounded, entry
+from latentmundlak.priors.kinds import PerLevel, bounded, entry, support
 from latentmundlak.priors.slots import Slot
 from latentmundlak.priors.stan import from_stan
 
@@ -126,7 +126,7 @@ def addresses_of(slots: Iterable[Slot]) -> Iterator[Address]:
         variable = slot.variable
         assert variable is not None
         resp = "" if variable.spec.is_outcome else variable.name
-        is_nonlinear = slot.parameter not in variable.family_parameters
+        is_nonlinear = slot.kind != "scalar" and slot.parameter not in variable.family_parameters
         dpar = "" if is_nonlinear or slot.parameter == variable.parent or slot.kind == "scalar" else slot.parameter
         base = Address(slot, None, "", resp=resp, dpar=dpar, nlpar=slot.parameter if is_nonlinear else "")
         if slot.kind == "scalar":
@@ -205,6 +205,8 @@ def within_range(slot: Slot, prior: Prior) -> Prior:
     is_cumulative = slot.variable is not None and slot.variable.coding.shape == "cumulative"
     if slot.kind == "scalar" and slot.parameter == "threshold" and is_cumulative and prior.name != "Constant":
         prior.args["transform"] = pm.distributions.transforms.ordered
+    if slot.kind == "scalar" and slot.variable and slot.parameter in slot.variable.series_priors:
+        return bounded(prior, *support(slot.variable.series_priors[slot.parameter]), slot.name, is_natural=True)
     link = slot.variable.coding.family.link.get(slot.parameter) if slot.variable and slot.kind == "scalar" else None
     if link is None or link.name not in ("log", "logit"):
         return prior

@@ -26,6 +26,8 @@ def fill_defaults(design: Design, slots: dict[str, Slot], auto_scale: bool, resc
         if rescale:
             rescale(design, variable, own)
     for slot in slots.values():
+        if slot.kind == "scalar" and slot.variable and slot.parameter in slot.variable.series_priors:
+            slot.typical = slot.variable.series_priors[slot.parameter]
         if slot.kind == "correlation":
             slot.typical = lkj(1)
         if slot.is_default:
@@ -54,9 +56,8 @@ def _default(slot: Slot, auto_scale: bool) -> Any:
         return slot.typical
     if slot.kind == "scalar":
         coding = slot.variable.coding
-        prior = (
-            slot.typical if auto_scale or coding.has_own_density else coding.family.default_priors.get(slot.parameter)
-        )
+        is_bambis = not (auto_scale or coding.has_own_density or slot.parameter in slot.variable.series_priors)
+        prior = coding.family.default_priors.get(slot.parameter) if is_bambis else slot.typical
         if prior is None:
             raise ModelError(f"The component '{slot.name}' needs a prior.")
         return prior

@@ -114,9 +114,9 @@ class Response:
         """None where Bambi's prior has no units and tails heavy enough."""
         if parameter == "psi" and self.family:
             return Prior("Beta", alpha=1, beta=1)
-        if self.family == "fractional":
+        if (self.family, parameter) == ("fractional", "dispersion"):
             return Constant(dispersion_of(self.variable, self.sample))
-        if self.family == "cox":
+        if (self.family, parameter) == ("cox", "baseline"):
             rates, reference = self._log_rates, self.coding.baseline.reference
             return Prior("LogNormal", mu=np.delete(rates, reference) - rates[reference], sigma=_BASELINE_WIDTH)
         if (self.family, parameter) not in _UNITS:

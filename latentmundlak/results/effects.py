@@ -11,6 +11,7 @@ from scipy import stats
 
 from latentmundlak.errors import ModelError
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.frames import over_frames
 from latentmundlak.results.identified import identified
 from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.changes import Change, Changes
@@ -45,6 +46,7 @@ def effect_draws(
     return _found(fit, means, at, scale, plain)[0]
 
 
+@over_frames
 def _found(fit: Fit, means: Any, at: Any, scale: str, plain: tuple[str, ...] = ()) -> tuple[list[Effect], list[str]]:
     """The effects, and a sentence for each that is left out."""
     require_choice("scale", scale, SCALES)

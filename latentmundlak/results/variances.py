@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.frames import over_frames
 from latentmundlak.results.levels import level_variances
 from latentmundlak.results.robust import Robust
 from latentmundlak.results.scalars import Bounds, estimate
@@ -31,6 +32,7 @@ class Component:
         return 0, 1 if self.kind in ("icc", "r2") else np.inf
 
 
+@over_frames
 def components_of(fit: Fit) -> list[Component]:
     """The groupings count together as the between level. Where there are several, each has its own rows too."""
     groups = level_variances(fit)

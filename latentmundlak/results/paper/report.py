@@ -188,9 +188,12 @@ def _note(subject: Subject) -> Iterator[str]:
         + "."
     )
     yield from _events(subject)
-    if subject.robust:
-        clusters = subject.label(subject.robust.name)
-        yield f"Estimates are posterior means, with SDs and intervals that are cluster-robust by {clusters}."
+    if len(fit.frames) > 1:
+        yield f"Draws are pooled over {len(fit.frames)} data frames."
+    if subject.clusters:
+        means = "weighted posterior means" if getattr(sample, "stages", ()) else "posterior means"
+        clusters = subject.label(subject.clusters)
+        yield f"Estimates are {means}, with SDs and intervals that are cluster-robust by {clusters}."
     else:
         yield "Estimates are posterior means and SDs, with highest-density intervals."
     if subject.all_effects:

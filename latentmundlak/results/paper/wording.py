@@ -118,8 +118,15 @@ class Subject:
         return f"{title}, through {self.label(effect.mediator)}" if effect.mediator else title
 
     @property
+    def clusters(self) -> str:
+        """Those that the intervals are robust to, on request or by default."""
+        if self.robust:
+            return self.robust.name
+        return str(self.fit.idata[self.fit.UNADJUSTED].attrs["clusters"]) if self.fit.is_robust else ""
+
+    @property
     def interval(self) -> str:
-        return f"{100 * self.prob:g}% {'robust interval' if self.robust else 'HDI'}"
+        return f"{100 * self.prob:g}% {'robust interval' if self.clusters else 'HDI'}"
 
     @property
     def is_risk(self) -> bool:

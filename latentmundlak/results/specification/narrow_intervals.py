@@ -20,6 +20,8 @@ _LEAST_GROUPS, _MOST_COEFFICIENTS, _MOST_ROWS, _MOST_NODES = 15, 8, 8_000, 81
 
 
 def narrow_intervals(fit: Fit) -> Iterator[Finding]:
+    if fit.is_robust:
+        return
     key, coefficients = _outermost(fit.design), _coefficients(fit)
     is_known = all(variable.coding.builtin for variable in fit.design.variables.values())
     if key is None or not coefficients or not is_known or fit.size < LEAST_DRAWS:
