@@ -100,7 +100,7 @@ class CovariateMeans:
             return None
         stretches = covariances / variances
         sd = np.sqrt(np.maximum(total - (stretches * covariances).sum(axis=1), 0)) * abs(level.unit)
-        sizes, classes = np.unique(level.whole.strata.sizes, return_inverse=True)
+        sizes, classes = np.unique(level.whole.strata.sizes.round(1), return_inverse=True)
         table = means_by(np.column_stack([stretches, sd]), classes, len(sizes))
         return Estimated("", level.group, table[classes], BySize(level.members, sizes, table))
 

@@ -109,9 +109,11 @@ class Informants:
         noise = (self.target.T @ moments.within @ self.target).item()
         if noise * moments.chance < _LEAST_NOISE * self.variance:
             return None
-        own = self.means - np.outer(self.residuals, self.residuals @ self.means) / (self.residuals @ self.residuals)
+        means, errors = self.means[moments.is_seen], np.zeros_like(self.means)
+        own = means - np.outer(self.residuals, self.residuals @ means) / (self.residuals @ self.residuals)
         pulls = own @ np.linalg.pinv(own.T @ own / self.freedom, hermitian=True) * np.sqrt(self.directions.noise)
-        return np.asarray(pulls * np.sqrt(noise / moments.freedom) / moments.sizes[:, None])
+        errors[moments.is_seen] = pulls * np.sqrt(noise / moments.freedom) / moments.sizes[:, None]
+        return errors
 
 
 def within_evidence(moments: Moments, columns: np.ndarray, target: np.ndarray, design: np.ndarray) -> Evidence:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import stats
 
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.weights import effective_counts
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.support.sums import means_by
 
@@ -22,20 +23,34 @@ class Strata:
         grouping = sample.grouping(group)
         self.sample, self.rows, self.count = sample, sample.rows(rows), grouping.size
         self.codes, self._member_codes = self.rows.pick(grouping.codes), None
+        self.weights = self._row_weights = None if sample.weights is None else self.rows.pick(sample.weights)
         if members is not None:
             member_of_row = self.rows.pick(sample.grouping(members).codes)
             pairs = member_of_row * grouping.size + self.codes
             _, firsts, self._member_codes = np.unique(pairs, return_index=True, return_inverse=True)
             self.codes = self.codes[firsts]
-        self.sizes = np.bincount(self.codes, minlength=self.count)
+            self.weights = None if self.weights is None else np.bincount(self._member_codes, self.weights)
+        # Under sampling weights, the likelihood makes a mean as noisy as that of so many equal members.
+        self.sizes = effective_counts(self.codes, self.weights, self.count)
 
     def of_members(self, columns: np.ndarray) -> np.ndarray:
         """`columns` has all the sample's rows."""
         values = self.rows.pick(columns)
-        return values if self._member_codes is None else means_by(values, self._member_codes, len(self.codes))
+        return (
+            values
+            if self._member_codes is None
+            else means_by(values, self._member_codes, len(self.codes), self._row_weights)
+        )
 
     def means(self, members: np.ndarray) -> np.ndarray:
-        return means_by(members, self.codes, self.count)
+        return means_by(members, self.codes, self.count, self.weights)
+
+    def scaled(self, members: np.ndarray) -> np.ndarray:
+        """So that their squares are weighted, and each group's weights add up to its size."""
+        if self.weights is None:
+            return members
+        totals = np.bincount(self.codes, self.weights, self.count)
+        return members * np.sqrt(self.weights * (self.sizes / np.where(totals > 0, totals, 1))[self.codes])[:, None]
 
     def swept(self, columns: np.ndarray, group: GroupKey, crossed: list[GroupKey]) -> tuple[np.ndarray, int]:
         """The columns without the effects of large crossed groups, and how many effects that took."""
@@ -67,8 +82,8 @@ class Moments:
         members = strata.of_members(columns)
         self.strata, self.all_means, self.is_seen = strata, strata.means(members), strata.sizes > 0
         self.means, self.sizes = self.all_means[self.is_seen], strata.sizes[self.is_seen]
-        self.deviations = members - self.all_means[strata.codes]
-        self.freedom = max(len(members) - len(self.sizes) - spent, 1)
+        self.deviations = strata.scaled(members - self.all_means[strata.codes])
+        self.freedom = max(round(self.sizes.sum()) - len(self.sizes) - spent, 1)
         self.within = self.deviations.T @ self.deviations / self.freedom
         self.chance = float(np.mean(1 / self.sizes))  # a mean's variance, per unit of the variance within
 
@@ -90,7 +105,7 @@ class Moments:
 
     def between_alike(self, targets: np.ndarray, given: np.ndarray) -> tuple[float, int]:
         """The total variance of the targets' means among groups of one size, and its degrees of freedom."""
-        distinct, classes = np.unique(self.sizes, return_inverse=True)
+        distinct, classes = np.unique(self.sizes.round(), return_inverse=True)
         classes = classes if 10 * len(distinct) <= len(classes) else 0 * classes
         own, known = (
             m - means_by(m, classes, len(distinct))[classes] for m in (self.means @ targets, self.means @ given)

@@ -29,6 +29,8 @@ def further_sections(design: Design, slots: dict[str, Slot]) -> str:
             *_priors([s for s in slots.values() if s.variable is outcome and s.parameter == name]),
         ]
     modelled = [f"Modelled: the probability that {outcome.name} is {listing([outcome.coding.success])}"]
+    weights = ", ".join(f"{level} by {column}" for level, column in design.sample.stages if column)
+    lines += ["", f"Sampling weights: {weights}"] if weights else []
     if notes := modelled * (outcome.coding.shape == "binary") + _notes(outcome, design.sample):
         lines += ["", *notes]
     for variable in list(design.variables.values())[1:]:
