@@ -140,10 +140,11 @@ def eliminated(observations: list[Observation], barred: Iterable[Node], most_per
         if not observation.normal or any(c.home not in homes for c in leaves([observation.density], Choice)):
             parts += _parts(observation)
             continue
-        spec, unit = observation.variable.spec, observation.unit
+        spec = observation.variable.spec
         squares = measurements if spec.is_latent and not spec.is_outcome else responses
         for piece in (piece for piece in observation.normal if piece.mask is not ZERO):
-            squares.append(Square(observation.value[0] - piece.mean, piece.mask / piece.variance, unit))
+            unit, value = piece.unit or observation.unit, piece.value or observation.value[0]
+            squares.append(Square(value - piece.mean, piece.mask / piece.variance, unit))
             normalisers.append(Part(piece.mask * (-0.5 * log(piece.variance) - HALF_LOG_TAU), unit))
     needed = set(leaves([part.node for part in parts], StandardNormal))
     steps = eliminations(measurements, responses, barred, needed, most_per_unit)

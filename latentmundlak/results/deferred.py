@@ -6,6 +6,7 @@ given the parameters and everything that is held. So nothing in a fit depends on
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -66,7 +67,9 @@ def _owners(plan: Plan, name: str) -> set[str]:
 
 def _owner(builder: Builder, unknown: Unknown) -> str:
     """The name of the variable whose own unknown it is."""
-    return builder.offsets[unknown][0].name if unknown in builder.offsets else builder.table.naming.of(unknown.name)
+    if unknown in builder.offsets:
+        return builder.offsets[unknown][0].name
+    return builder.table.naming.of(re.sub(r"@\d+$", "", unknown.name))  # a series' gaps have a normal for each level
 
 
 def _names_in(plan: Plan, owners: list[Any]) -> list[str]:

@@ -13,6 +13,12 @@ def new_point(size: int) -> Node:
     return Node(Unit("point", size))
 
 
+def with_gradient(point: Node, density: Node) -> Node:
+    """The gradient, followed by the log density."""
+    size = point.home.size
+    return collect([*pulls_on(point, density), (density, single(size))], Unit("gradient", size + 1))
+
+
 class Program:
     """`draw` puts together what is stored of a point: `precise` doubles, then `rough` values in single precision."""
 
@@ -20,7 +26,7 @@ class Program:
         self, point: Node, density: Node, draw: list[tuple[Node, Route]], precise: int, rough: int = 0
     ) -> None:
         self.size, self.precise, self.stored = point.home.size, precise, precise + (rough + 1) // 2
-        gradient = collect([*pulls_on(point, density), (density, single(self.size))], Unit("gradient", self.size + 1))
+        gradient = with_gradient(point, density)
         self._tapes = Tape(gradient, point), Tape(collect(draw, Unit("draw", precise + rough + 1)), point)
         self.table = np.array([*(tape.address for tape in self._tapes), precise], dtype=np.int64)
         self._point, self._gradient, self._result = np.zeros(self.size), np.zeros(self.size), np.zeros(1)

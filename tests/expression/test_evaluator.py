@@ -12,6 +12,7 @@ from pytensor.link.basic import PerformLinker
 
 import latentmundlak as lm
 from latentmundlak.compat.adapter import THROUGH_NUMPY
+from latentmundlak.expression.evaluator.batches import Batches
 from latentmundlak.expression.evaluator.routes import Route, step, take, total
 from latentmundlak.expression.nodes import (
     ELEMENTWISE,
@@ -29,7 +30,7 @@ from latentmundlak.expression.nodes import (
 from latentmundlak.sampling.general.symbolic import Translator
 from latentmundlak.sampling.lowering import lowered
 from latentmundlak.sampling.priors import layout_of, log_prior
-from latentmundlak.sampling.program import Program, new_point
+from latentmundlak.sampling.program import Program, new_point, with_gradient
 from latentmundlak.sampling.strata import strata_of
 from tests.helpers import evaluate, grouped_data
 
@@ -62,7 +63,18 @@ def by_pytensor(root, vector, normals=None):
     return pytensor.function([translate.vector], outputs, mode=Mode(PerformLinker(), None))(vector)
 
 
-def assert_agree(root, vector, normals=None, rtol=1e-10):
+def assert_lanes_agree(root, vector, normals, top):
+    """A wide tape gives each of eleven points what a narrow one does."""
+    point, points = new_point(len(vector)), vector[:, None] * np.linspace(0.99, 1, 11)
+    (density,) = lowered([root], point, normals)
+    narrow = Program(point, density, [(point, Route(point.unit, np.arange(len(vector))))], len(vector))
+    expected = np.transpose([[*slopes, value] for value, slopes in map(narrow, points.T)])
+    found = Batches(with_gradient(point, density), point, top)(points)
+    np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-10 * np.abs(expected).max())
+
+
+def assert_agree(root, vector, normals=None, rtol=1e-10, top=None):
+    assert_lanes_agree(root, vector, normals, top)
     (value, gradient), (expected, slopes) = (way(root, vector, normals) for way in (by_machine, by_pytensor))
     assert value == pytest.approx(float(expected), rel=1e-11)
     np.testing.assert_allclose(gradient, slopes, rtol=rtol, atol=rtol * np.abs(slopes).max())
@@ -136,7 +148,8 @@ def test_any_expression_over_nested_and_crossed_units_agrees_with_pytensor(seed,
             nodes.append(summed(first, source, rng.choice([None, *source.parents])) / source.size)
         else:
             nodes.append(apply(op, *(first, second)[: 1 if op in ("tanh", "neg", "softplus") else 2]))
-    assert_agree(sum(summed(node, node.unit or rows) for node in nodes[-8:]) + nodes[0], rng.normal(size=70))
+    root = sum(summed(node, node.unit or rows) for node in nodes[-8:]) + nodes[0]
+    assert_agree(root, rng.normal(size=70), top=rng.choice([groups, groups, schools, rows]))
 
 
 @pytest.mark.parametrize(

@@ -121,19 +121,24 @@ class Value:
 
 def loop(stop: Value, body: Callable[..., Any], step: int = 1, total: Value | None = None) -> Any:
     """`for index in range(0, stop, step): total = body(index, total)`, at least once. The total is optional."""
+    totals = [] if total is None else [total]
+    return next(iter(loop_of_many(stop, lambda *carried: [body(*carried)][: len(totals)], step, totals)), None)
+
+
+def loop_of_many(stop: Value, body: Callable[..., list[Value]], step: int, totals: list[Value]) -> list[Value]:
     builder = stop.builder
     before, inside, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(inside)
     builder.position_at_end(inside)
-    starts = [stop.like(0)] if total is None else [stop.like(0), total]
+    starts = [stop.like(0), *totals]
     carried = [stop.emit("phi", start.raw.type) for start in starts]
-    result, following = body(*carried), carried[0] + step
-    for variable, start, then in zip(carried, starts, (following, result), strict=False):
+    results, following = body(*carried), carried[0] + step
+    for variable, start, then in zip(carried, starts, (following, *results), strict=True):
         variable.raw.add_incoming(start.raw, before)
         variable.raw.add_incoming(then.raw, builder.block)
     builder.cbranch((following < stop).raw, inside, after)
     builder.position_at_end(after)
-    return result
+    return results
 
 
 def define(module: ir.Module, body: Callable[..., Value]) -> None:

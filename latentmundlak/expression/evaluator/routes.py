@@ -37,12 +37,17 @@ def padded(size: int) -> int:
     return -(-size // LANES) * LANES
 
 
+def aligned(size: int, dtype: type = np.float64) -> np.ndarray:
+    """An empty array that starts with a whole set of lanes. The machine may read one set past its end."""
+    memory = np.empty(size + 2 * LANES, dtype)
+    start = -(memory.ctypes.data // 8) % LANES
+    return memory[start : start + size]
+
+
 def in_lanes(values: np.ndarray, filler: float = 0) -> np.ndarray:
     """A copy that is aligned for the machine, with its last axis filled up to whole sets of lanes."""
     shape = (*values.shape[:-1], padded(values.shape[-1]))
-    memory = np.empty(math.prod(shape) + LANES, np.float64 if values.dtype.kind == "f" else np.int64)
-    start = -(memory.ctypes.data // 8) % LANES
-    result = memory[start : start + math.prod(shape)].reshape(shape)
+    result = aligned(math.prod(shape), np.float64 if values.dtype.kind == "f" else np.int64).reshape(shape)
     result[..., : values.shape[-1]], result[..., values.shape[-1] :] = values, filler
     return result
 
