@@ -28,7 +28,8 @@ def coding_of(spec: VariableSpec, sample: Sample, default_family: Any, link: Any
     follows_bambi = sample.is_plain and not recording.is_wrapped
     coding = _bare_coding(bare(spec, sample.env), sample, default_family, link, follows_bambi)
     coding = replace(coding, recording=recording)
-    if coding.has_own_density and (further := coding.family.likelihood.params[1]) in spec.response.parameters:
+    further = coding.family.likelihood.params[-1]
+    if coding.has_own_density and further in spec.response.parameters:
         raise ModelError(f"The {further} of the {coding.family.name} family takes no formula.")
     return _with_baseline(coding, spec, sample) if coding.builtin == "cox" else coding
 
@@ -42,7 +43,7 @@ def _with_baseline(coding: Coding, spec: VariableSpec, sample: Sample) -> Coding
     if (is_early := is_used & is_event & (exits <= entries)).any():
         raise error_at(
             lazy,
-            f"An event of {spec.name} must come after 0 and after its row's entry; see rows {measured.labels(is_early)}. "
+            f"An event of {spec.name} must come after 0 and after its entry; see rows {measured.labels(is_early)}. "
             "If times are rounded down, as completed years are, add one unit to every exit.",
         )
     if len(np.unique(exits[is_used & is_event])) < 2:

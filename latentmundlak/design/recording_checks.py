@@ -82,7 +82,6 @@ def _check_total_weight(variable: Variable, weights: np.ndarray) -> None:
         warn(
             f"The weights of {variable.name} say how many times each row was observed, so the fit counts "
             f"{weights.sum():,.0f} rows where the data has {len(weights):,}. If they are survey or inverse-probability "
-            "weights, its intervals are wrong, even after rescaling them. Those need sampling_weights=, which this "
-            "version does not have yet. If selection did not depend on the outcome, leave the weights out, and add "
-            "what it depended on as predictors."
+            "weights, its intervals are wrong, even after rescaling them. Pass those to Model as sampling_weights='w' "
+            "or, by level, as sampling_weights={'rows': 'w', 'school': 'W'}."
         )

@@ -11,6 +11,8 @@ import numpy as np
 import xarray as xr
 
 from latentmundlak.compat import adapter
+from latentmundlak.design.records import Design
+from latentmundlak.design.stages import population_weights
 from latentmundlak.graph.observations import OBS_DIM
 from latentmundlak.interpret.proxy import Proxy
 
@@ -38,6 +40,12 @@ def averaging_arguments(proxy: Proxy, given: dict[str, Any]) -> dict[str, Any]:
     return {"transforms": {**transforms, key: then_averaged(transforms.get(key, lambda draws: draws))}}
 
 
+def _fitted_weights(design: Design) -> np.ndarray:
+    """How much each fitted row counts, as in `effects`."""
+    repeats = design.outcome.measurements(design.sample).weights if design.outcome.spec.unit is None else 1
+    return np.asarray(repeats * population_weights(design, None))
+
+
 def _averaged(draws: xr.DataArray, proxy: Proxy, by: Any) -> xr.DataArray:
     rows = proxy.grid
     for name in proxy.focal:  # a comparison or slope has a row for each row of the focal variable's first value
@@ -46,6 +54,7 @@ def _averaged(draws: xr.DataArray, proxy: Proxy, by: Any) -> xr.DataArray:
     blocks = rows.groupby(keys, observed=True).indices.values() if keys else [slice(None)]
     result = draws.transpose(OBS_DIM, ...).astype(float)
     values: np.ndarray = result.to_numpy()
+    weights = np.ones(len(rows)) if proxy.is_grid else _fitted_weights(proxy.model.design)
     for block in blocks:
-        values[block] = values[block].mean(axis=0)
+        values[block] = np.average(values[block], axis=0, weights=weights[block] + 1e-300)
     return result.copy(data=values).transpose(*draws.dims)

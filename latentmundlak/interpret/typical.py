@@ -9,6 +9,7 @@ import pandas as pd
 
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Design, Variable
+from latentmundlak.design.stages import population_weights
 from latentmundlak.expression.algebra import group_sum, substitute
 from latentmundlak.expression.nodes import ZERO, Node, Unknown, data, walk
 from latentmundlak.formula.calls import GroupKey, Special, exact_text
@@ -89,7 +90,8 @@ class Typical:
     def _observed_mean(self, builder: Builder, term: Special) -> np.ndarray:
         sample, outer = builder.sample, self._finest_named(term.group, self.named)
         if outer is None:
-            return np.asarray(self.design.sample.dummies(term.x).mean(axis=0, keepdims=True))
+            training = self.design.sample
+            return np.asarray(np.average(training.dummies(term.x), 0, training.weights, keepdims=True))
         return sample.group_means(outer, exact_text(term.x), lambda s: s.dummies(term.x))[sample.grouping(outer).codes]
 
     def _lag(self, builder: Builder, lag: Special) -> Intervention:
@@ -105,7 +107,8 @@ def _centre(builder: Builder, variable: Variable, group: GroupKey) -> Node:
     training = Builder(builder.table)
     mean, unit = training.latent_mean(variable, group, "link"), training.units.group(group)
     unknowns = (node for node in walk([mean]) if isinstance(node, Unknown))
-    return group_sum(substitute([mean], dict.fromkeys(unknowns, ZERO))[0], unit, None) / data(unit.size)
+    shares = data(population_weights(builder.design, group) / unit.size, unit)
+    return group_sum(shares * substitute([mean], dict.fromkeys(unknowns, ZERO))[0], unit, None)
 
 
 def _at_its_average(builder: Builder, mean: Term) -> Intervention:

@@ -9,6 +9,7 @@ import numpy as np
 
 from latentmundlak.design.records import Variable
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.stages import population_weights
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import linear_form, substitute
 from latentmundlak.expression.blocks import evaluate_in_blocks, select
@@ -171,4 +172,11 @@ def without_lag(node: Node) -> Node:
 def row_weights(builder: Builder, variable: Variable) -> np.ndarray:
     """How much each element of the variable's unit counts."""
     measured = builder.measurements(variable)
-    return np.asarray(measured.is_modelled * measured.weights, dtype=float)
+    return np.asarray(measured.is_modelled * measured.weights * sampling_weights(builder, variable), dtype=float)
+
+
+def sampling_weights(builder: Builder, variable: Variable) -> np.ndarray:
+    """How many of the population each element of the variable's unit stands for."""
+    spec, design = variable.spec, builder.design
+    weights = population_weights(design, spec.unit or spec.counted_by)
+    return weights if spec.unit or not spec.counted_by else weights[design.sample.grouping(spec.counted_by).codes]

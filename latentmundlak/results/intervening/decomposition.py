@@ -6,10 +6,11 @@ import numpy as np
 from scipy import linalg
 
 from latentmundlak.design.records import Variable
+from latentmundlak.design.stages import population_weights
 from latentmundlak.expression.nodes import ONE, Node, Unit, finer, spread, values_of
 from latentmundlak.expression.polynomials import assembled, expanded
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.results.intervening.averages import Averages, row_weights
+from latentmundlak.results.intervening.averages import Averages, row_weights, sampling_weights
 from latentmundlak.support.sums import summing_matrix
 
 
@@ -17,7 +18,7 @@ from latentmundlak.support.sums import summing_matrix
 class _Squares:
     """Of the data's columns, as matrices, and of the whole expression, by draw."""
 
-    among_means: tuple[np.ndarray, np.ndarray]  # the variance of the groups' means, each group counted once
+    among_means: tuple[np.ndarray, np.ndarray]  # the variance of the groups' means, whatever their sizes
     inside: tuple[np.ndarray, np.ndarray]  # the sum of squares about those means
 
 
@@ -26,6 +27,7 @@ class _Analysis:
         self.averages, self.rows = averages, averages.builder.units.rows
         own = averages.builder.units.of(variable)
         self.weights = spread(row_weights(averages.builder, variable), own, self.rows)
+        self.sampling = spread(sampling_weights(averages.builder, variable), own, self.rows)
         if own is not self.rows:  # each group counts once
             self.weights = self.weights / np.bincount(self.rows.parents[own])[self.rows.parents[own]]
         polynomial = expanded(node)
@@ -57,18 +59,30 @@ class _Analysis:
     def form(self, matrix: np.ndarray) -> np.ndarray:
         return np.asarray((self.slopes * (matrix @ self.slopes)).sum(axis=0))
 
-    def squares(self, unit: Unit | None) -> _Squares:
+    def group_shares(self, level: GroupKey | None) -> np.ndarray:
+        """Each group's share of the population's groups. It is zero without a row that counts."""
+        if level is None:
+            return np.ones(1)
+        builder = self.averages.builder
+        is_met = np.bincount(self.codes(builder.units.group(level)), self.weights) > 0
+        weights = population_weights(builder.design, level) * is_met
+        return np.asarray(weights / weights.sum())
+
+    def squares(self, level: GroupKey | None) -> _Squares:
+        unit, shares = level and self.averages.builder.units.group(level), self.group_shares(level)
         sizes, means = self._means(unit)
-        centred = means[sizes > 0] - means[sizes > 0].mean(axis=0)
-        among, inside = centred.T @ centred / max(len(centred) - 1, 1), self._inside(unit)
+        centred = means - shares @ means
+        among, inside = centred.T @ (centred * shares[:, None]) / _freedom(shares), self._inside(unit)
         if self.rest.unit is None:
             return _Squares((among, self.form(among)), (inside, self.form(inside)))
         cells = finer(self.rest.unit, unit)
         assert cells is not None
-        among_all, among_cells = self._streamed(cells, unit, sizes)
+        among_all, among_cells = self._streamed(cells, unit, sizes, shares)
         return _Squares((among, among_all), (inside, among_cells + self.form(self._inside(cells))))
 
-    def _streamed(self, cells: Unit, unit: Unit | None, group_sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _streamed(
+        self, cells: Unit, unit: Unit | None, group_sizes: np.ndarray, shares: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The same for the expression's means in finer cells, a few cells at a time and one group after another."""
         (sizes, means), draws = self._means(cells), self.averages.fit.size
         groups = np.zeros(cells.size, dtype=np.intp)
@@ -79,7 +93,7 @@ class _Analysis:
 
         def close(met: np.ndarray, sums: np.ndarray) -> None:
             own = sums / group_sizes[met, None]
-            totals[1:] += [own.sum(axis=0), np.square(own).sum(axis=0), group_sizes[met] @ np.square(own)]
+            totals[1:] += [shares[met] @ own, shares[met] @ np.square(own), group_sizes[met] @ np.square(own)]
 
         for index, (rest,) in self.averages.in_chunks([self.rest], cells, order):
             values = rest + means[index] @ self.slopes
@@ -91,8 +105,12 @@ class _Analysis:
             close(met[:-1][met[:-1] >= 0], sums[:-1][met[:-1] >= 0])
             open_group, open_sum = met[-1], sums[-1]
         close(np.array([open_group]), open_sum[None])
-        count = (group_sizes > 0).sum()
-        return (totals[2] - totals[1] ** 2 / count) / max(count - 1, 1), totals[0] - totals[3]
+        return (totals[2] - totals[1] ** 2) / _freedom(shares), totals[0] - totals[3]
+
+
+def _freedom(shares: np.ndarray) -> float:
+    """The part of a variance that is left about the weighted mean."""
+    return float(1 - shares @ shares) or 1.0
 
 
 def _at_most(noise: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -111,7 +129,7 @@ class _Levels:
     def __init__(self, averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]) -> None:
         self.analysis, self.own = _Analysis(averages, node, variable), averages.builder.units.of(variable)
         self.units = {level: averages.builder.units.group(level) for level in levels}
-        self.squares = {unit: self.analysis.squares(unit) for unit in self.units.values() or [None]}
+        self.squares = {self.units.get(level or ()): self.analysis.squares(level) for level in levels or [None]}
 
     def noise(self, level: GroupKey) -> tuple[np.ndarray, float]:
         """What the level below puts into the variance of the means, and its share in the variance of all rows."""
@@ -119,16 +137,18 @@ class _Levels:
         child = next((other for other in reversed(self.units.values()) if unit in other.parents), None)
         codes, weights = analysis.codes(unit), analysis.weights
         sizes, pieces = np.bincount(codes, weights), analysis.codes(child or self.own)
-        # A group's mean averages its pieces, the rows or the groups one level down. A weight above 1 stands for rows.
-        own = np.minimum(weights, 1) if (child or self.own) is analysis.rows else np.bincount(pieces, weights)[pieces]
+        # A group's mean averages its pieces, the rows or the groups one level down. A count above 1 stands for rows.
+        is_by_row = (child or self.own) is analysis.rows
+        own = np.minimum(weights, analysis.sampling) if is_by_row else np.bincount(pieces, weights)[pieces]
         concentrations = np.bincount(codes, weights * own)[sizes > 0] / sizes[sizes > 0] ** 2
         taken = concentrations @ sizes[sizes > 0]
-        share = concentrations.mean() / max(weights.sum() - taken, 1e-9 * taken)
+        usual = concentrations @ analysis.group_shares(level)[sizes > 0]
+        share = usual / max(weights.sum() - taken, 1e-9 * taken)
         below, observed = self.squares[child].inside if child else (0, 0), self.squares[unit].among_means
         columns, noise = (share * (mine - lower) for mine, lower in zip(self.squares[unit].inside, below, strict=True))
         if len(columns):
             noise = noise + analysis.form(_at_most(columns, observed[0]) - columns)
-        return np.clip(noise, 0, observed[1]), taken / weights.sum() / concentrations.mean()
+        return np.clip(noise, 0, observed[1]), taken / weights.sum() / usual
 
 
 def noise_in_means(averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]) -> np.ndarray:

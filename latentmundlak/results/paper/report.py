@@ -191,7 +191,7 @@ def _note(subject: Subject) -> Iterator[str]:
     if len(fit.frames) > 1:
         yield f"Draws are pooled over {len(fit.frames)} data frames."
     if subject.clusters:
-        means = "weighted posterior means" if getattr(sample, "stages", ()) else "posterior means"
+        means = "weighted posterior means" if sample.stages else "posterior means"
         clusters = subject.label(subject.clusters)
         yield f"Estimates are {means}, with SDs and intervals that are cluster-robust by {clusters}."
     else:
