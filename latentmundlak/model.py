@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import logging
-import numbers
 import os
 import warnings
 from collections.abc import Mapping
@@ -15,38 +14,36 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import arviz as az
 import bambi
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from latentmundlak import storage
-from latentmundlak.calls import checking, fitting, predicting, prior_draws, updating
+from latentmundlak.calls import extending, fitting, frames, predicting, prior_draws, running, scoring, updating
 from latentmundlak.calls.provenance import ATTRIBUTE, Provenance, in_model_order
 from latentmundlak.compat import adapter, deprecated, views
-from latentmundlak.compat.aliases import check_distinct, check_noncentered, with_aliases
+from latentmundlak.compat.aliases import check_noncentered, with_aliases
 from latentmundlak.compat.backend import Backend, check_potentials
 from latentmundlak.design.assemble import Options
-from latentmundlak.design.frame import as_pandas
+from latentmundlak.design.records import Design
+from latentmundlak.design.weights import stages_of
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.containers import Formulas
-from latentmundlak.formula.description import Description, describe
-from latentmundlak.graph.parameters import Naming, ParameterTable, along_first_axis
+from latentmundlak.formula.description import Description
+from latentmundlak.graph.parameters import Naming
 from latentmundlak.priors.addresses import address_table
-from latentmundlak.priors.kinds import check_shape
-from latentmundlak.priors.resolve import Priors, resolve_priors
-from latentmundlak.results import cross_validation, effects, printing, specification, summary
+from latentmundlak.priors.resolve import Priors
+from latentmundlak.results import cross_validation, effects, printing, summary
 from latentmundlak.results.description import description_table
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.hypotheses import hypotheses_table
 from latentmundlak.results.paper.wording import Subject
-from latentmundlak.results.prediction import Prediction
 from latentmundlak.results.robust import robust_by
 from latentmundlak.results.table import Table
 from latentmundlak.results.variances import variances_table
 from latentmundlak.sampling.general import with_pymc
 from latentmundlak.sampling.plan import Plan
-from latentmundlak.sampling.settings import seed_of, settings_of
-from latentmundlak.storage.recipe import Recipe, caller_namespace, formulas_of, named_objects, shadowed_specials
+from latentmundlak.sampling.settings import settings_of
+from latentmundlak.storage.recipe import Recipe, caller_namespace, formulas_of
 from latentmundlak.support.arguments import (
     as_dict,
     as_names,
@@ -63,7 +60,7 @@ if TYPE_CHECKING:
 
 _EFFECT_OPTIONS = ("means", "at", "scale")
 _log = logging.getLogger("bambi")
-_MADE_FROM_RECIPE = {"recipe", "design", "data", "family", "table", "backend", "_plans", "_views", "_provenance"}
+_MADE_FROM_RECIPE = {"recipe", "design", "data", "family", "table", "backend", "_frames", "_views", "_provenance"}
 
 
 class Model(adapter.BambiModel):
@@ -73,6 +70,9 @@ class Model(adapter.BambiModel):
     hold `latent()`, `between()`, `within()`, `me()`, `mi()` and `lag()`. `priors` is a dict by
     parameter name, whose values may be Stan text, or a list of `set_prior()`. `auto_scale="data"` gives
     a plain Bambi formula the default priors of the others, which follow the data's scale.
+
+    `data` may be a list of imputed frames, whose fits are pooled. `sampling_weights` names a survey's
+    weights by level, as in `{"rows": "w", "school": "W"}`; all intervals then allow for the design.
     """
 
     _formula: Any
@@ -91,11 +91,13 @@ class Model(adapter.BambiModel):
         noncentered: bool | dict[str, bool] = True,
         center_predictors: bool = True,
         extra_namespace: dict[str, Any] | None = None,
+        *,
+        sampling_weights: str | Mapping[str, str | None] | None = None,
     ) -> None:
-        options = Options(family, link, as_names("categorical", categorical), dropna, center_predictors)
-        frame, naming = as_pandas(data).copy(deep=False), Naming(noncentered=noncentered)
-        recipe = Recipe(formulas_of(formula), frame, options, [copy.deepcopy(priors)], naming, auto_scale, potentials)
-        self._construct(*_described(recipe, caller_namespace(extra_namespace, self)))
+        categories, naming = as_names("categorical", categorical), Naming(noncentered=noncentered)
+        options = Options(family, link, categories, dropna, center_predictors, stages_of(sampling_weights))
+        recipe = Recipe(formulas_of(formula), data, options, [copy.deepcopy(priors)], naming, auto_scale, potentials)
+        self._construct(*updating.described(frames.with_data(recipe, data), caller_namespace(extra_namespace, self)))
         if isinstance(formula, bambi.Formula):
             self._formula = formula
 
@@ -113,7 +115,9 @@ class Model(adapter.BambiModel):
         """
         extra = as_dict("extra_namespace", changes.pop("extra_namespace", None))
         namespace = {**caller_namespace(None), **self.recipe.namespace, **extra}
-        recipe, description = _described(updating.updated_recipe(self.recipe, formula, data, changes), namespace)
+        recipe, description = updating.described(
+            updating.updated_recipe(self.recipe, formula, data, changes), namespace
+        )
         if "priors" not in changes and any(recipe.priors):
             with warnings.catch_warnings(action="ignore"):  # the new model gives them
                 design = recipe.design(description)
@@ -127,11 +131,12 @@ class Model(adapter.BambiModel):
         model = cls.__new__(cls)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # they were given when the model was first made
-            model._prepare(recipe)
+            model._prepare(recipe, recipe.description())
         return model
 
-    def _prepare(self, recipe: Recipe, description: Description | None = None) -> None:
-        self.design = recipe.design(description)
+    def _prepare(self, recipe: Recipe, description: Description) -> None:
+        designs = frames.designs_of(recipe, description)
+        self.design = designs[0]
         self.family = self.design.outcome.coding.family
         self.dropna, self.center_predictors = recipe.options.dropna, recipe.options.center_predictors
         self.auto_scale, self.noncentered, self.potentials = (
@@ -141,22 +146,12 @@ class Model(adapter.BambiModel):
         )
         self._formula = None
         self.backend: Backend | None = None
-        self._lay_out(recipe, recipe.slots(self.design))
+        self._lay_out(recipe, designs)
 
-    def _lay_out(self, recipe: Recipe, slots: Any = None) -> None:
+    def _lay_out(self, recipe: Recipe, designs: list[Design] | None = None) -> None:
         """Take on new priors or names, unless they are refused."""
-        slots = slots or resolve_priors(self.design, recipe.priors, recipe.auto_scale)
-        table = ParameterTable(self.design, slots, recipe.naming)
-        for parameter in table.parameters:
-            check_shape(along_first_axis(parameter.prior, parameter), parameter.name, parameter.shape)
-        plan = Plan(table, collapse=True)
-        check_distinct(plan)
-        self.table, self.recipe, self.built, self._plans = (
-            table,
-            recipe.resolved_as(self.design, slots),
-            False,
-            {True: plan},
-        )
+        self.recipe, self._frames = frames.laid_out(recipe, designs or [frame.table.design for frame in self._frames])
+        self.table, self.built = self._frames[0].table, False
         self._views: Any = None
         self.__dict__.pop("_provenance", None)  # it records the aliases
 
@@ -192,20 +187,20 @@ class Model(adapter.BambiModel):
         return self._views
 
     def plan(self, collapse: bool) -> Plan:
-        if collapse not in self._plans:
-            self._plans[collapse] = Plan(self.table, collapse)
-        return self._plans[collapse]
+        return self._frames[0].plan(collapse)
 
     @cached_property
     def _provenance(self) -> Provenance:
-        return Provenance.of(self.table)
+        return Provenance.of(*(frame.table for frame in self._frames))
 
     def read(self, idata: xr.DataTree) -> Fit:
         self._provenance.check(idata)
-        return Fit(self.table, self.plan, in_model_order(self.table, idata))
+        return frames.fit_of(self._frames, in_model_order(self.table, idata))
 
     def __str__(self) -> str:
         text, further = super().__str__(), printing.further_sections(self.design, self.table.slots)
+        if len(self._frames) > 1:
+            text = text.replace("\n        Priors:", f"\n   Data frames: {len(self._frames)}\n        Priors:", 1)
         head, rule, foot = text.partition("\n------\n")
         return f"{head}\n{further}{rule}{foot}" if further else text
 
@@ -216,11 +211,12 @@ class Model(adapter.BambiModel):
                 prior.auto_scale = False  # as Bambi leaves it, so that it equals the model's copy
         formula = self.design.outcome.predictors[self.design.outcome.parent]
         classes = {term.name: common for term in getattr(formula, "slopes", ())} | {"group_specific": group_specific}
-        self._lay_out(replace(self.recipe, priors=[*self.recipe.priors, *copy.deepcopy([classes, priors])]))
+        layers = [*self.recipe.priors, *copy.deepcopy([classes, priors])]
+        self._lay_out(replace(self.recipe, priors=layers, resolved=None, further_resolved=()))
 
     def set_alias(self, aliases: dict[str, Any]) -> None:
         """Rename parameters, terms or the outcome in the graph and the results."""
-        self._lay_out(replace(self.recipe, naming=with_aliases(self.table, aliases)), self.table.slots)
+        self._lay_out(replace(self.recipe, naming=with_aliases(self.table, aliases)))
 
     def build(self) -> None:
         """Build the general PyMC model, `backend.model`, with every latent value in it."""
@@ -236,7 +232,7 @@ class Model(adapter.BambiModel):
         if self.noncentered != self.recipe.naming.noncentered:
             check_noncentered(self.design, self.noncentered)
             naming = replace(self.recipe.naming, noncentered=self.noncentered)
-            self._lay_out(replace(self.recipe, naming=naming), self.table.slots)
+            self._lay_out(replace(self.recipe, naming=naming))
         check_potentials(self.potentials)
         self.recipe = replace(self.recipe, potentials=self.potentials)
         self.backend, self.built = Backend(self, self.plan, self.potentials), True
@@ -282,26 +278,20 @@ class Model(adapter.BambiModel):
         coding = self.design.outcome.coding
         if coding.shape == "binary" and (self.design.is_plain or coding.success != 1):
             _log.info("Modeling the probability that %s==%s", self.design.outcome.name, coding.success)
-        if file is not None and (settings.method == "vi" or backend.is_edited):
-            raise ModelError("file= cannot keep a variational fit, or notice changes to backend.model. Leave it out.")
+        request = storage.Request(settings, collapse, omit_offsets, is_seeded=random_seed is not None)
+        running.check_request(self._frames, backend, request, file is not None)
         with bounded_cores(settings.cores):
             if settings.method == "vi":
                 backend.vi_approx, backend.fit = with_pymc.variational(backend.model, settings), True
                 return backend.vi_approx
-            request = storage.Request(settings, collapse, omit_offsets, is_seeded=random_seed is not None)
             idata = self._sampled(backend, request, file, file_refit)
-            if settings.checks_convergence and settings.method != "laplace":
-                fit = self.read(idata)
-                summary.warn_unless_converged(fit)
-                if not backend.is_edited:  # the checks know only the model that was written
-                    specification.warn_of_contradictions(fit)
+            running.warn_of_faults(self.read(idata), backend, settings)
             extras.apply(self, idata)
         return idata
 
     def _sampled(self, backend: Backend, request: storage.Request, file: Any, file_refit: str) -> xr.DataTree:
         def sample() -> xr.DataTree:
-            idata = fitting.sampled(self.table, backend, request.settings, request.collapse, request.omit_offsets)
-            return self._provenance.stamp(idata)
+            return self._provenance.stamp(running.sampled(self._frames, backend, request))
 
         if file is None:
             idata = sample()
@@ -334,13 +324,13 @@ class Model(adapter.BambiModel):
     def compute_log_prior(self, idata: xr.DataTree, inplace: bool = True) -> xr.DataTree | None:
         """Add each parameter's log prior density at each draw."""
         require_flags(inplace=inplace)
-        backend = self._current_backend()
-        return predicting.updated(idata, {"log_prior": prior_draws.log_prior(backend.model, self.read(idata))}, inplace)
+        backends = running.backends_of(self._current_backend(), self._frames)
+        return predicting.updated(idata, extending.log_priors(backends, self.read(idata)), inplace)
 
     def r2_score(self, idata: xr.DataTree, summary: bool = True) -> Any:
         """ArviZ's residual R², over the rows where the outcome was observed."""
         require_flags(summary=summary)
-        return predicting.r2_score(self.read(idata), summary)
+        return scoring.r2_score(self.read(idata), summary)
 
     def as_sampled(self, idata: xr.DataTree) -> xr.DataTree:
         fit = self.read(idata)
@@ -397,7 +387,7 @@ class Model(adapter.BambiModel):
 
         A row that is `flagged` has `advice`.
         """
-        return checking.checks_table(self.read(idata), self._current_backend().model)
+        return running.checked(self.read(idata), running.backends_of(self._current_backend(), self._frames))
 
     def report(
         self,
@@ -478,8 +468,8 @@ class Model(adapter.BambiModel):
         require(isinstance(resp, str | None), "resp", "the name of one response", resp)
         if not isinstance(kind, str) or kind not in ("response_params", "response"):
             raise ModelError("'kind' must be one of 'response_params' or 'response'. New rows go in data=.")
-        prediction = Prediction(self.read(idata), data, seed_of(random_seed), resp, include_group_specific)
-        groups = predicting.predictions(prediction, kind == "response", model=self, random_seed=random_seed, data=data)
+        options = kind == "response", resp, include_group_specific
+        groups = extending.predictions(self, self.read(idata), data, random_seed, *options)
         return predicting.updated(idata, groups, inplace)
 
     def compute_log_likelihood(
@@ -487,8 +477,7 @@ class Model(adapter.BambiModel):
     ) -> xr.DataTree | None:
         """Add the outcome's pointwise log likelihood, given the latent values and group effects."""
         require_flags(inplace=inplace)
-        prediction = Prediction(self.read(idata), data, seed_of(random_seed))
-        return predicting.updated(idata, predicting.log_likelihoods(prediction, model=self, data=data), inplace)
+        return predicting.updated(idata, extending.log_likelihoods(self, self.read(idata), data, random_seed), inplace)
 
     def loo(self, idata: xr.DataTree, by: str | None = None, **kwargs: Any) -> Any:
         """ArviZ's leave-one-out score of the outcome, by row or by the groups of column `by`.
@@ -497,23 +486,11 @@ class Model(adapter.BambiModel):
         """
         require(isinstance(by, str | None), "by", "the name of a column, or 'a:b'", by)
         require_keywords("loo()", kwargs, {"by", *inspect.signature(az.loo).parameters})
-        return cross_validation.loo(self.read(idata), by, **kwargs)
+        return scoring.loo(self.read(idata), by, **kwargs)
 
     def waic(self, idata: xr.DataTree) -> cross_validation.WAIC:
         """WAIC, given the latent values and group effects."""
-        prediction = Prediction(self.read(idata), None, 0)
-        return cross_validation.waic(prediction.log_likelihood()[prediction.name])
-
-
-def _described(recipe: Recipe, namespace: Mapping[str, Any]) -> tuple[Recipe, Description]:
-    """Checks the arguments, parses the formulas, and keeps those of the caller's objects that they name."""
-    require_flags(dropna=recipe.options.dropna, center_predictors=recipe.options.center_predictors)
-    scaling = recipe.auto_scale
-    is_valid = isinstance(scaling, str | numbers.Integral | np.bool_) and scaling in ("data", True, False)
-    require(is_valid, "auto_scale", "True, False or 'data'", scaling)
-    check_potentials(recipe.potentials)
-    description = describe(recipe.formulas, shadowed_specials(namespace))
-    return replace(recipe, namespace=named_objects(description, namespace, recipe.data)), description
+        return scoring.waic(self.read(idata))
 
 
 def get_prior(

@@ -29,7 +29,8 @@ class Provenance:
     order: dict[str, float] | None = None  # sums up the order of the rows, if some draws are by row
 
     @classmethod
-    def of(cls, table: ParameterTable) -> "Provenance":
+    def of(cls, table: ParameterTable, *further: ParameterTable) -> "Provenance":
+        """With a table for each data frame."""
         design = table.design
         links = (
             f"the {link.name} link of {variable.prefix}{name}"
@@ -38,7 +39,11 @@ class Provenance:
             if name in variable.predictors
         )
         parts = [f"the outcome {design.outcome.name}", *links, *table.slots]
-        return cls(parts, _summaries(design), _meanings(table), _order(design))
+        parts += [f"{1 + len(further)} data frames"] * bool(further) + ["sampling weights"] * bool(design.sample.stages)
+        columns = _summaries(design)
+        for place, other in enumerate(further, 1):
+            columns |= {f"{name} in data[{place}]": found for name, found in _summaries(other.design).items()}
+        return cls(parts, columns, _meanings(table), _order(design))
 
     def stamp(self, idata: xr.DataTree) -> xr.DataTree:
         """Draws keep the names that they were made under, and the order that these same rows had."""

@@ -1,23 +1,40 @@
-"""The recipe of a model that differs from another in a few arguments."""
+"""The recipe of a new model: from its arguments, or from another model's and a few changes."""
 
 import copy
+import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from latentmundlak.design.frame import as_pandas
+import numpy as np
+
+from latentmundlak.calls.frames import with_data
+from latentmundlak.compat.backend import check_potentials
 from latentmundlak.design.records import Design
+from latentmundlak.design.weights import stages_of
 from latentmundlak.errors import listing, warn
 from latentmundlak.formula.containers import Formulas
+from latentmundlak.formula.description import Description, describe
 from latentmundlak.priors.addresses import PriorSetting, addresses_of
 from latentmundlak.priors.resolve import Priors
 from latentmundlak.priors.slots import Slot, slots_of
-from latentmundlak.storage.recipe import Recipe, formulas_of
-from latentmundlak.support.arguments import as_names, require_keywords
+from latentmundlak.storage.recipe import Recipe, formulas_of, named_objects, shadowed_specials
+from latentmundlak.support.arguments import as_names, require, require_flags, require_keywords
 
 # Quoted text is matched only to be passed over.
 _DOT = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'|(?<![\w.)\]])(\.)(?![\w.])|(~)""")
+
+
+def described(recipe: Recipe, namespace: Mapping[str, Any]) -> tuple[Recipe, Description]:
+    """Checks the arguments, parses the formulas, and keeps those of the caller's objects that they name."""
+    require_flags(dropna=recipe.options.dropna, center_predictors=recipe.options.center_predictors)
+    scaling = recipe.auto_scale
+    is_valid = isinstance(scaling, str | numbers.Integral | np.bool_) and scaling in ("data", True, False)
+    require(is_valid, "auto_scale", "True, False or 'data'", scaling)
+    check_potentials(recipe.potentials)
+    description = describe(recipe.formulas, shadowed_specials(namespace))
+    return replace(recipe, namespace=named_objects(description, namespace, recipe.data)), description
 
 
 def updated_recipe(old: Recipe, formula: Any, data: Any, changes: dict[str, Any]) -> Recipe:
@@ -28,20 +45,23 @@ def updated_recipe(old: Recipe, formula: Any, data: Any, changes: dict[str, Any]
     )
     if "categorical" in changes:
         changes["categorical"] = as_names("categorical", changes["categorical"])
+    if "sampling_weights" in changes:
+        changes["sampling_weights"] = stages_of(changes["sampling_weights"])
     if "family" in changes and changes["family"] != old.options.family:
         changes = {"link": None, **changes}  # a link belongs to its family
     formulas = old.formulas if formula is None else _formulas(old.formulas, formula)
     if "family" in changes and not isinstance(formula, Formulas):
         formulas = _with_outcome(formulas, family=None)  # bf()'s own would win
-    return Recipe(
+    recipe = Recipe(
         formulas,
-        old.data if data is None else as_pandas(data).copy(deep=False),
+        old.data,
         replace(old.options, **{name: changes[name] for name in names if name in changes}),
         copy.deepcopy([changes["priors"]] if "priors" in changes else old.priors),
         replace(copy.deepcopy(old.naming), noncentered=changes.get("noncentered", old.naming.noncentered)),
         changes.get("auto_scale", old.auto_scale),
         changes.get("potentials", old.potentials),
     )
+    return with_data(recipe, [old.data, *old.further_data] if data is None else data)
 
 
 def _formulas(old: Formulas, formula: Any) -> Formulas:

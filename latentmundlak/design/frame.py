@@ -16,6 +16,8 @@ from latentmundlak.errors import ModelError, listing, near_miss
 
 
 def as_pandas(data: Any) -> pd.DataFrame:
+    if isinstance(data, list | tuple) and data and isinstance(data[0], pd.DataFrame):
+        raise ModelError("Only Model() and update() take a list of data frames. Pass one frame here.")
     if not isinstance(data, pd.DataFrame):
         try:
             data = narwhals.from_native(data).lazy().collect().to_pandas()

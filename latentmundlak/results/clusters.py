@@ -5,6 +5,7 @@ import numpy as np
 from latentmundlak.collapse.sites import with_sites
 from latentmundlak.expression.blocks import over_draws
 from latentmundlak.expression.nodes import Given, leaves
+from latentmundlak.expression.weighting import weights_between
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
@@ -16,20 +17,21 @@ _LEAST_SELECTED = 40
 
 
 class Clusters:
-    """Effects of groups that are not nested in the clusters count as parameters.
+    """Effects of groups that are not nested in the clusters count as parameters. Without a key, each row is a cluster.
 
     With `most_rows`, the integrals are rough, and taken for an even selection of clusters with about that many rows.
     """
 
-    def __init__(self, fit: Fit, key: GroupKey, most_rows: int | None = None) -> None:
-        design, inside = fit.design, nested_in(fit.design, key)
+    def __init__(self, fit: Fit, key: GroupKey | None, most_rows: int | None = None) -> None:
+        design, inside = fit.design, nested_in(fit.design, key) if key else []
         if set(inside) == set(design.groups()):
             plan = fit.plans(True)
             builder, density = plan.builder, separable(plan.observations, plan.density)
         else:
             builder, observations = opened(fit, inside)
             density = separable(observations)
-        self.fit, self.fitted, top = fit, FittedValues(fit, design.sample, 0), builder.units.group(key)
+        top = builder.units.group(key) if key else builder.units.rows
+        self.fit, self.fitted, self._weights = fit, FittedValues(fit, design.sample, 0), weights_between(top, None)
         self.outer = leaves([part.node for part in density.terms()], Given)
         self.fitted.prepare(self.outer)
         self.centre = fit.vector.mean(axis=1, keepdims=True)
@@ -55,4 +57,5 @@ class Clusters:
             return self.quadrature(vectors[:, points], lambda node, index: outer[node][index, points], self._selection)
 
         rows, count = self.fit.design.sample.size * self.size // self.total, vectors.shape[1]
-        return over_draws(compute, self.size, count, rows)
+        values = over_draws(compute, self.size, count, rows)
+        return values if self._weights is None else values * self._weights[self.index, None]

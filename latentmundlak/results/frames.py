@@ -78,7 +78,7 @@ class PooledFit(Fit):
         super().__init__(*models[0], idata)
         if _CHAINS not in self.posterior.attrs or FRAMES_GROUP not in idata.children:
             raise ModelError(
-                f"This model has {len(models)} data frames, and idata is not the whole DataTree that its fit() returned."
+                f"This model has {len(models)} data frames, but idata is not the whole result of its fit()."
             )
         if not self.posterior.indexes["chain"].is_monotonic_increasing:
             self.posterior = self.posterior.sortby("chain")
@@ -156,8 +156,13 @@ def _joined(parts: Sequence[Any]) -> Any:
     return type(first)(_joined(items) for items in zip(*parts, strict=True))
 
 
+def by_frame(draws: np.ndarray, fit: Fit) -> list[np.ndarray]:
+    """Pooled draws, along the last axis, as each frame's."""
+    return np.split(draws, np.cumsum([frame.size for frame in fit.frames])[:-1], axis=-1)
+
+
 def share_between(draws: np.ndarray, fit: Fit) -> np.ndarray:
     """The share of the variance of these draws, along the last axis, that lies between the frames."""
-    parts = np.split(draws, np.cumsum([frame.size for frame in fit.frames])[:-1], axis=-1)
+    parts = by_frame(draws, fit)
     within, total = sum(part.var(axis=-1) * part.shape[-1] for part in parts) / fit.size, draws.var(axis=-1)
     return np.asarray(np.where(np.ptp(draws, axis=-1) > 0, 1 - within / np.maximum(total, 1e-300), 0))

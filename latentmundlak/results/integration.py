@@ -6,8 +6,9 @@ import numpy as np
 
 from latentmundlak.collapse.density import Density, Part, collapsed
 from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.nodes import Given, Node, StandardNormal, data, leaves, square
+from latentmundlak.expression.nodes import Given, Node, StandardNormal, Unit, data, leaves, square
 from latentmundlak.expression.numeric import Evaluator, Supply, summed_to
+from latentmundlak.expression.weighting import weights_between
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.observations import Observation, observation_of
@@ -81,7 +82,7 @@ def _modes(
         for normal, (mode, sd) in found.items():
             values[normal] = probes = mode[:, None] + sd[:, None] * [-1, 0, 1]
             logs = evaluator.each_on([(term.node, term.unit) for term in own[normal]])
-            sums = (summed_to(log, term.unit, normal.home) for term, log in zip(own[normal], logs, strict=True))
+            sums = (_total(log, term.unit, normal.home) for term, log in zip(own[normal], logs, strict=True))
             below, here, above = np.nan_to_num(sum(sums) - probes**2 / 2, nan=-1e100, neginf=-1e100).T
             precision = np.clip((2 * here - below - above) / sd**2, 1, 100 / sd**2)
             step = np.clip((above - below) / (2 * sd) / precision, -1, 1)
@@ -90,3 +91,8 @@ def _modes(
         if is_settled:
             break
     return found
+
+
+def _total(values: np.ndarray, source: Unit, target: Unit) -> np.ndarray:
+    weights = weights_between(source, target)
+    return summed_to(values if weights is None else values * weights[:, None], source, target)

@@ -1,5 +1,6 @@
 """Intervals and tests that hold under any dependence inside clusters. docs/reporting.md derives them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
+from latentmundlak.design.stages import stage_levels
 from latentmundlak.errors import ModelError
+from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.clusters import Clusters
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.frames import by_frame
 from latentmundlak.results.groupings import grouping_named
 
 _STEP = 0.25  # of the finite differences, in posterior sds; the points are then weighted means of the draws
-_LEAST_CLUSTERS, _MOST_NODES = 3, 20_000
+LEAST_CLUSTERS, _MOST_NODES = 3, 20_000
 LEAST_DRAWS = 100
 _MOST_PROBES = 32
 _NEGLIGIBLE_LEVERAGE = 0.04
@@ -118,33 +122,87 @@ class Robust:
     def widened_one(self, draws: np.ndarray, is_ratio: bool = False) -> np.ndarray:
         return np.asarray(np.exp(self.widened(np.log(draws)[None])[0]) if is_ratio else self.widened(draws[None])[0])
 
-    def wald(self, draws: np.ndarray) -> dict[str, float]:
-        """The test that these linearly independent quantities are all zero, with Hotelling's reference."""
-        whitened = np.linalg.solve(np.linalg.cholesky(np.atleast_2d(np.cov(draws, ddof=0))), draws)
-        spreads, means, count = [self.spread(row) for row in whitened], whitened.mean(axis=1), len(draws)
+    def covariance(self, whitened: np.ndarray) -> tuple[np.ndarray, float]:
+        """Of quantities that are uncorrelated in the posterior and have sds of one, and its degrees of freedom."""
+        spreads = [self.spread(row) for row in whitened]
         influences = np.array([spread.influences for spread in spreads])
         products = influences @ influences.T + np.diag([spread.unseen + 1e-12 for spread in spreads])
-        scores = means * np.sqrt(np.diag(products) / [spread.variance for spread in spreads])
-        statistic = float(scores @ np.linalg.solve(products, scores))
-        df = stats.hmean([spread.df for spread in spreads])
-        left = df - count + 1
+        scales = np.sqrt([spread.variance for spread in spreads] / np.diag(products))
+        return products * np.outer(scales, scales), float(stats.hmean([spread.df for spread in spreads]))
+
+    def wald(self, draws: np.ndarray) -> dict[str, float]:
+        """The test that these linearly independent quantities are all zero, with Hotelling's reference."""
+        whitened, count = np.linalg.solve(_root(draws), draws), len(draws)
+        (covariance, df), means = self.covariance(whitened), whitened.mean(axis=1)
+        statistic, left = float(means @ np.linalg.solve(covariance, means)), df - count + 1
         p_value = float(stats.f.sf(statistic * left / (df * count), count, left)) if left > 0 else np.nan
         return {"statistic": statistic, "df": count, "p_value": p_value}
+
+
+def _root(draws: np.ndarray) -> np.ndarray:
+    return np.linalg.cholesky(np.atleast_2d(np.cov(draws, ddof=0)))
+
+
+class _Combined(Robust):
+    """For draws that are not those of one density: several frames', or draws that are robust already."""
+
+    def __init__(self, fit: Fit, parts: list[Robust]) -> None:
+        self.fit, self.name, self.parts = fit, parts[0].name, parts
+
+    def _each(self, draws: np.ndarray) -> Iterator[tuple[Robust, np.ndarray, np.ndarray]]:
+        """Each frame's draws, and the same quantities at its parameters as they were sampled."""
+        for frame, robust, own in zip(self.fit.frames, self.parts, by_frame(draws, self.fit), strict=True):
+            if not frame.is_robust:
+                yield robust, own, own
+                continue
+            centred = frame.vector - frame.vector.mean(axis=1, keepdims=True)
+            sds = np.where(np.ptp(centred, axis=1) > 0, centred.std(axis=1), np.inf)[:, None]
+            slopes = np.linalg.lstsq((centred / sds).T, (own - own.mean(axis=1, keepdims=True)).T, 1e-9)[0].T
+            shifts = slopes @ ((robust.fit.vector - frame.vector) / sds)
+            yield robust, own, own + shifts - shifts.mean(axis=1, keepdims=True)
+
+    def widened(self, draws: np.ndarray) -> np.ndarray:
+        parts = []
+        for robust, own, sampled in self._each(draws):
+            means, sds = own.mean(axis=1, keepdims=True), own.std(axis=1, keepdims=True)
+            parts.append(means + (own - means) * robust.widened(sampled).std(axis=1, keepdims=True) / (sds + 1e-300))
+        return np.hstack(parts)
+
+    def covariance(self, whitened: np.ndarray) -> tuple[np.ndarray, float]:
+        total, dfs, centre = np.zeros((len(whitened),) * 2), [], whitened.mean(axis=1)
+        for robust, own, sampled in self._each(whitened):
+            root, shift = _root(sampled), own.mean(axis=1) - centre
+            covariance, df = robust.covariance(np.linalg.solve(root, sampled))
+            total += (root @ covariance @ root.T + np.outer(shift, shift)) * own.shape[1] / self.fit.size
+            dfs.append(df)
+        return total, float(np.mean(dfs))
 
 
 def robust_by(fit: Fit, by: Any) -> Robust | None:
     """Reads the argument `robust=`."""
     if by is None:
         return None
-    key = grouping_named(fit.design.sample, "robust", by)
-    if (count := fit.design.sample.grouping(key).size) < _LEAST_CLUSTERS:
+    sample = fit.design.sample
+    key = grouping_named(sample, "robust", by)
+    if (count := sample.grouping(key).size) < LEAST_CLUSTERS:
         raise ModelError(f"robust={by!r} has {count} groups, too few to compare. Name a finer grouping.")
-    if fit.size < LEAST_DRAWS:
-        raise ModelError(f"robust= needs at least {LEAST_DRAWS} draws, and this fit has {fit.size}.")
+    if (size := min(frame.size for frame in fit.frames)) < LEAST_DRAWS:
+        raise ModelError(f"robust= needs at least {LEAST_DRAWS} draws, and this fit has {size}.")
+    for level in (level for level, _ in stage_levels(sample) if level and not sample.nests(level, key)):
+        raise ModelError(
+            f"robust={by!r} splits the groups of {':'.join(level)}, which sampling_weights= says were sampled whole. "
+            "Leave it out: the intervals allow for the design already."
+        )
+    keys = (grouping_named(frame.design.sample, "robust", by) for frame in fit.frames)
+    parts = [robust_within(f.unadjusted, key, by, f"robust={by!r}") for f, key in zip(fit.frames, keys, strict=True)]
+    return parts[0] if parts[0].fit is fit else _Combined(fit, parts)
+
+
+def robust_within(fit: Fit, key: GroupKey | None, name: str, asker: str) -> Robust:
     clusters = Clusters(fit, key)
     if clusters.quadrature.node_count > _MOST_NODES:
         raise ModelError(
-            f"robust={by!r} would have to integrate {len(clusters.quadrature.normals)} unknowns at several levels of "
+            f"{asker} would have to integrate {len(clusters.quadrature.normals)} unknowns at several levels of "
             "each group, which is too many. Drop some group effects or imputed predictors."
         )
-    return Robust(clusters, by)
+    return Robust(clusters, name)

@@ -1,6 +1,5 @@
 """The table of a fit's parameters, and the check that the sampler converged."""
 
-import warnings
 from functools import partial
 from typing import Any
 
@@ -9,20 +8,25 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from arviz_stats.base import array_stats
+from scipy import special
 
-from latentmundlak.errors import ConvergenceWarning, listing
+from latentmundlak.errors import ConvergenceWarning, listing, warn
 from latentmundlak.results.fit import Fit
+from latentmundlak.results.frames import share_between
 from latentmundlak.results.robust import Robust
 from latentmundlak.results.scalars import UNBOUNDED, scalar_names, scalars_of
 from latentmundlak.support.arguments import require
 
 MOST_RHAT = 1.015
 LEAST_ESS_PER_CHAIN = 100
+_TOLERATED = 1.25  # at this ratio of widths, a 95% interval covers 88%
 
 
 def summary(fit: Fit, robust: Robust | None = None, **options: Any) -> pd.DataFrame:
     posterior = fit.posterior if "var_names" in options else fit.posterior[scalar_names(fit)]
     table = _summarised(posterior, options)
+    if len(fit.frames) > 1:
+        table = _judged_by_frame(table, posterior, fit, options)
     if robust is None:
         return table
     require(options.get("fmt", "wide") == "wide", "fmt", "'wide' beside robust=", options.get("fmt"))
@@ -46,6 +50,28 @@ def _summarised(posterior: xr.Dataset, options: dict[str, Any]) -> pd.DataFrame:
         return pd.DataFrame(az.summary(posterior, **{"ci_prob": 0.95, "ci_kind": "hdi", "round_to": "none", **options}))
 
 
+def _judged_by_frame(table: pd.DataFrame, posterior: xr.Dataset, fit: Fit, options: dict[str, Any]) -> pd.DataFrame:
+    """Frames are meant to differ, so the diagnostics are those within them."""
+    require(options.get("fmt", "wide") == "wide", "fmt", "'wide' beside several frames", options.get("fmt"))
+    unrounded = {key: value for key, value in options.items() if key != "round_to"}
+    parts = [posterior.isel(chain=chains) for chains in _chains_by_frame(fit)]
+    tables = pd.concat([_summarised(part, unrounded) for part in parts]).groupby(level=0, sort=False)
+    for name in table.columns:
+        if name == "r_hat" or name.startswith("ess_"):
+            table[name] = tables[name].max() if name == "r_hat" else tables[name].sum(min_count=1)
+        elif name.startswith("mcse_"):
+            table[name] = tables[name].agg(np.linalg.norm) / len(parts)
+    chosen = {name: options[name] for name in ("var_names", "filter_vars", "coords") if name in options}
+    moments = pd.concat([_summarised(part, {**chosen, "kind": "stats"}) for part in parts]).groupby(level=0, sort=False)
+    between, within = moments["mean"].var(ddof=0), moments["sd"].agg(lambda sds: np.mean(np.square(sds)))
+    table["between_frames"] = (between / (between + within)).fillna(0)
+    return table.round(digits) if isinstance(digits := options.get("round_to"), int) else table
+
+
+def _chains_by_frame(fit: Fit) -> list[np.ndarray]:
+    return np.split(np.arange(fit.chains), np.cumsum([frame.chains for frame in fit.frames])[:-1])
+
+
 def _widened(robust: Robust, array: xr.DataArray) -> xr.DataArray:
     array = array.transpose(..., "chain", "draw")
     values = robust.widened(array.to_numpy().reshape(-1, robust.fit.size))
@@ -61,6 +87,14 @@ def diagnostics(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def convergence_problems(fit: Fit) -> list[str]:
     """What is wrong with the sampler's run, each with advice. An empty list means that it converged."""
+    found = [_problems(frame) for frame in fit.frames]
+    if len(found) == 1 or not any(found):
+        return found[0]
+    places = [place for place, problems in enumerate(found) if problems]
+    return [f"That is so for {len(places)} of the {len(found)} data frames. In data[{places[0]}]:", *found[places[0]]]
+
+
+def _problems(fit: Fit) -> list[str]:
     problems, statistics = [], fit.idata.children.get("sample_stats")
     if statistics is None:
         return []
@@ -102,4 +136,21 @@ def convergence_problems(fit: Fit) -> list[str]:
 
 def warn_unless_converged(fit: Fit) -> None:
     if problems := convergence_problems(fit):
-        warnings.warn(" ".join(["The fit has not converged.", *problems]), ConvergenceWarning, stacklevel=3)
+        warn(" ".join(["The fit has not converged.", *problems]), ConvergenceWarning)
+
+
+def warn_of_few_frames(fit: Fit) -> None:
+    """Pooled draws take the frames' spread for the true one. Rubin's rules say how much that leaves out."""
+    slopes = [s for s in scalars_of(fit) if s.slot and s.slot.kind == "slope" and s.slot.variable is fit.design.outcome]
+    if (count := len(fit.frames)) == 1 or not slopes:
+        return
+    shares = share_between(np.array([scalar.draws for scalar in slopes]), fit)
+    share, between = shares.max(), shares.max() * (count + 1) / (count - 1)
+    total = 1 - share + between
+    ratio = np.sqrt(total) * special.stdtrit((count - 1) * (total / max(between, 1e-6)) ** 2, 0.975) / 1.96
+    if ratio > _TOLERATED:
+        warn(
+            f"{share:.0%} of the variance of {slopes[shares.argmax()].label} lies between the frames, which {count} "
+            f"frames are too few to show: by Rubin's rules its 95% interval would be {ratio:.1f} times as wide. "
+            "Use 20 frames or more."
+        )

@@ -51,7 +51,7 @@ def fingerprint(recipe: Recipe, design: Design, request: Request | None) -> dict
     parts = {
         "formulas": [texts, families, recipe.formulas.rescor, recipe.formulas.mecor],
         "parameter names": [_labels(design), recipe.naming.aliases, recipe.naming.hyper_aliases],
-        "data": [recipe.data.reset_index(drop=True), recipe.namespace, calls],
+        "data": [*(own.data.reset_index(drop=True) for own in recipe.each()), recipe.namespace, calls],
         "priors": [[layer for layer in recipe.priors if layer], recipe.auto_scale, recipe.potentials],
         "options": [recipe.options, responses],
     }

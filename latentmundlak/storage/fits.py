@@ -44,13 +44,14 @@ def save(
         "fit": encoder.encode(tree_parts(idata)),
     }
     encoder.meets_copies = True
-    archive.write(
-        path, manifest | {"model": encoder.encode(recipe.resolved), "needs": list(encoder.needs)}, encoder.arrays
-    )
+    manifest |= {"model": encoder.encode(recipe.resolved), "further_models": encoder.encode(recipe.further_resolved)}
+    archive.write(path, manifest | {"needs": list(encoder.needs)}, encoder.arrays)
 
 
 def check_data(recipe: Recipe, design: Design) -> None:
-    for name, values in {"index": recipe.data.index, **{n: recipe.data[n] for n in design.columns()}}.items():
+    frames = [recipe.data, *recipe.further_data]
+    columns = [(name, data[name]) for data in frames for name in design.columns()]
+    for name, values in [*(("index", data.index) for data in frames), *columns]:
         try:
             Encoder().encode(values)
         except NotData as error:
@@ -78,7 +79,8 @@ def read(manifest: dict[str, Any], arrays: archive.Arrays, namespace: Mapping[st
         if isinstance(decoder, migration.OldDecoder):
             recipe, idata = migration.migrated(recipe, tree_from(fit), decoder.rules(manifest["format"]))
         else:
-            recipe, idata = replace(recipe, resolved=decoder.decode(manifest["model"])), tree_from(fit)
+            resolved, further = (decoder.decode(manifest[key]) for key in ("model", "further_models"))
+            recipe, idata = replace(recipe, resolved=resolved, further_resolved=further), tree_from(fit)
         if probes:
             _check_probes(recipe, probes)
     return recipe, idata

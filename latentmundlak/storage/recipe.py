@@ -4,6 +4,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any, Literal
 
 import bambi
@@ -35,11 +36,20 @@ class Recipe:
     potentials: Any = None
     namespace: dict[str, Any] = field(default_factory=dict)  # the caller's objects that the formulas name
     resolved: Resolved | None = None  # what all this came to; with it, no default is applied again
+    further_data: tuple[pd.DataFrame, ...] = ()  # the other imputed versions of `data`
+    further_resolved: tuple[Resolved, ...] = ()
+
+    def each(self) -> list["Recipe"]:
+        """One for each data frame."""
+        pairs = zip_longest([self.data, *self.further_data], [self.resolved, *self.further_resolved])
+        return [replace(self, data=data, resolved=own, further_data=(), further_resolved=()) for data, own in pairs]
+
+    def description(self) -> Description:
+        return describe(self.formulas, shadowed_specials(self.namespace))
 
     def design(self, description: Description | None = None) -> Design:
         """`description` saves parsing the formulas again."""
-        description = description or describe(self.formulas, shadowed_specials(self.namespace))
-        arguments = description, self.data, environment([self.namespace]), self.options
+        arguments = description or self.description(), self.data, environment([self.namespace]), self.options
         return design_from(self.resolved.structure, *arguments) if self.resolved else design_of(*arguments)
 
     def slots(self, design: Design) -> dict[str, Slot]:

@@ -39,6 +39,7 @@ _RECORDS: dict[str, Any] = {
         ),
     )
 }
+_SPARED = ("sampling_weights",)  # left out if empty, so that the digests in older files still match
 _PRIORS: dict[str, Any] = {kind.__name__: kind for kind in (Prior, Bounded, Constant, PerLevel)}
 _PRIOR_FIELDS = ("name", "args", "auto_scale", "dist", "noncentered", "bounds", "parts")
 
@@ -69,6 +70,8 @@ def reduced(recipe: Recipe, design: Design) -> Recipe:
         recipe,
         data=recipe.data[columns],
         resolved=None,
+        further_data=tuple(data[columns] for data in recipe.further_data),
+        further_resolved=(),
         options=replace(recipe.options, categorical=tuple(n for n in recipe.options.categorical if n in columns)),
         potentials=Named("potentials", recipe.potentials),
         namespace={name: Named(name, v) for name, v in recipe.namespace.items() if name in names - set(columns)},
@@ -86,7 +89,9 @@ class RecipeEncoder(Encoder):
         if kind is Named:
             return self._named(value)
         if kind in _RECORDS.values():
-            return {"record": self.encode([kind.__name__, {f.name: getattr(value, f.name) for f in fields(value)}])}
+            state = {f.name: getattr(value, f.name) for f in fields(value)}
+            state = {name: part for name, part in state.items() if name not in _SPARED or part}
+            return {"record": self.encode([kind.__name__, state])}
         if kind in _PRIORS.values():
             state = {key: part for key, part in vars(value).items() if key in _PRIOR_FIELDS}
             return {"prior": self.encode([kind.__name__, state | {"dist": _dist(value)}])}

@@ -1,0 +1,109 @@
+"""Gives a fit's draws the cluster-robust covariance, once, so that whatever is computed from them has it too.
+
+The draws of a weighted or a quasi-likelihood have the right centre but not the right spread; see docs/surveys.md.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from latentmundlak.design.records import Design
+from latentmundlak.design.stages import stage_levels
+from latentmundlak.formula.calls import GroupKey
+from latentmundlak.graph.parameters import Parameter, ParameterTable
+from latentmundlak.priors.kinds import PerLevel, support
+from latentmundlak.results.fit import Fit
+from latentmundlak.results.groupings import groupings_of
+from latentmundlak.results.robust import Robust, robust_within, standardised
+from latentmundlak.results.scalars import scalar_names
+from latentmundlak.results.tree import tree_of
+from latentmundlak.sampling.draws import RawDraws
+from latentmundlak.sampling.plan import Plan
+
+_ENOUGH_CLUSTERS = 15  # the effects of fewer groups count as parameters
+
+
+def is_wanted(design: Design) -> bool:
+    return bool(design.sample.stages) or any(v.coding.builtin == "fractional" for v in design.variables.values())
+
+
+def clusters_of(design: Design) -> GroupKey | None:
+    """The first stage of sampling, or a grouping of the model that holds it. Without either, the rows."""
+    sample = design.sample
+    stages = [level for level, _ in stage_levels(sample) if level]
+    keys = [key for key in groupings_of(design) if sample.grouping(key).size >= _ENOUGH_CLUSTERS]
+    keys = sample.finest_first([*stages, *(key for key in keys if all(sample.nests(s, key) for s in stages))])
+    return next((key for key in keys if all(sample.nests(k, key) or not sample.nests(key, k) for k in keys)), None)
+
+
+def adjusted(plans: Callable[[bool], Plan], seed: int, plan: Plan, raw: RawDraws) -> RawDraws:
+    """The parameters as they were sampled go to a group of their own."""
+    fit, key = (
+        Fit(plan.table, plans, tree_of(plan, replace(raw, warmup=None), seed, True)),
+        clusters_of(plan.table.design),
+    )
+    name = "row" if key is None else ":".join(key)
+    lower, upper = _bounds(plan.table)
+    free = _moved(_opened(raw.vector, lower, upper), robust_within(fit, key, name, "The robust covariance"))
+    vector = np.where(np.ptp(raw.vector, axis=1, keepdims=True) > 0, _closed(free, lower, upper), raw.vector)
+    for parameter in plan.table.parameters:
+        vector[parameter.positions] = _constrained(parameter, vector[parameter.positions])
+    sampled = fit.posterior[scalar_names(fit)].assign_attrs(clusters=name)
+    return replace(raw, vector=vector, groups={**raw.groups, Fit.UNADJUSTED: sampled})
+
+
+def _moved(draws: np.ndarray, robust: Robust) -> np.ndarray:
+    """Stretched along the directions that are uncorrelated both in the draws and in the clusters' influences."""
+    varies = np.ptp(draws, axis=1) > 0
+    if not varies.any():
+        return draws
+    _, sizes, axes = np.linalg.svd(standardised(draws[varies]), full_matrices=False)
+    directions = axes[sizes > 1e-9 * sizes[0]] * np.sqrt(draws.shape[1])
+    influences = robust.slopes(directions)[0]
+    influences -= influences.mean(axis=0)
+    directions = np.linalg.eigh(influences.T @ influences)[1].T @ directions
+    factors = np.array([[robust.spread(direction).widening] for direction in directions])
+    loadings = (draws - draws.mean(axis=1, keepdims=True)) @ directions.T / draws.shape[1]
+    return np.asarray(draws + loadings @ ((factors - 1) * directions))
+
+
+def _bounds(table: ParameterTable) -> tuple[np.ndarray, np.ndarray]:
+    lower, upper = np.full(table.size, -np.inf), np.full(table.size, np.inf)
+    for parameter in table.parameters:
+        is_split = isinstance(parameter.prior, PerLevel)
+        for positions, prior in (
+            zip(parameter.positions, parameter.prior.parts, strict=True)
+            if is_split
+            else [(parameter.positions, parameter.prior)]
+        ):
+            low, upper[positions] = (0, np.inf) if prior.name == "Dirichlet" else support(prior)
+            lower[positions] = np.maximum(low, 0) if parameter.is_scale and parameter.slot.kind == "scalar" else low
+    return lower[:, None], upper[:, None]
+
+
+def _opened(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """A root opens one bound and an arcsine two. A logarithm would give an sd near zero a long tail to stretch."""
+    with np.errstate(all="ignore"):
+        above, below = np.sqrt(np.abs(values - lower)), np.sqrt(np.abs(upper - values))
+        return _by_bounds(lower, upper, np.arctan2(above, below), above, below, values)
+
+
+def _closed(free: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        inside = lower + (upper - lower) * np.square(np.sin(free))
+        return _by_bounds(lower, upper, inside, lower + np.square(free), upper - np.square(free), free)
+
+
+def _by_bounds(lower: np.ndarray, upper: np.ndarray, *choices: np.ndarray) -> np.ndarray:
+    """The choice for both bounds, a lower one, an upper one, or none."""
+    has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
+    return np.select([has_lower & has_upper, has_lower, has_upper, ~has_lower], choices)
+
+
+def _constrained(parameter: Parameter, values: np.ndarray) -> np.ndarray:
+    """Shares add up to one again, and thresholds that were in order stay so."""
+    if parameter.prior.name == "Dirichlet":
+        return np.asarray(values / values.sum(axis=-2, keepdims=True))
+    is_ordered = parameter.slot.parameter == "threshold" and "transform" in parameter.prior.args
+    return np.sort(values, axis=0) if is_ordered else values
