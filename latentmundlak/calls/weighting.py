@@ -8,7 +8,7 @@ from latentmundlak.calls.fitting import Approach
 from latentmundlak.design.records import Design
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.stages import level_weights, lies_in, stage_levels
-from latentmundlak.design.weights import ROWS, weight_column
+from latentmundlak.design.weights import ROWS, total_weights, weight_column
 from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.expression.nodes import Given, leaves
 from latentmundlak.expression.weighting import is_weighted
@@ -22,6 +22,7 @@ def check_design(design: Design) -> None:
     sample = design.sample
     if not sample.stages:
         return
+    total_weights(sample.stages, sample.uncut, is_new=False)
     stages = [_checked_stage(sample, level, column) for level, column in sample.stages if level != ROWS]
     for first, second in itertools.combinations(dict.fromkeys([*stages, *design.groups()]), 2):
         if not (sample.nests(first, second) or sample.nests(second, first)):
@@ -61,7 +62,7 @@ def _check_variables(design: Design) -> None:
                     f"size= takes the seen members of a group for a simple random sample, which under "
                     f"sampling_weights= they are not. Leave size= out of the latent mean of {name}."
                 )
-        if spec.own_lag and None in weights:
+        if (spec.own_lag or variable.series) and None in weights:
             raise ModelError(
                 f"The rows of {name} form a series, so sampling_weights= cannot weight them one by one. "
                 "Weight the groups alone."

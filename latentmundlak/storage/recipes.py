@@ -21,7 +21,7 @@ from latentmundlak.formula.containers import Formulas, ParameterFormula, Respons
 from latentmundlak.graph.parameters import Naming
 from latentmundlak.priors.addresses import PriorSetting
 from latentmundlak.priors.kinds import Bounded, Constant, PerLevel
-from latentmundlak.spec import model, terms
+from latentmundlak.spec import model, series, terms
 from latentmundlak.storage import trust
 from latentmundlak.storage.archive import Arrays
 from latentmundlak.storage.recipe import Recipe
@@ -33,7 +33,7 @@ _RECORDS: dict[str, Any] = {
         *(Coding, Formulas, Naming, Options, ParameterFormula, PriorSetting, Recipe, Recording, ResponseFormula),
         *(
             kind
-            for module in (model, terms)
+            for module in (model, series, terms)
             for kind in vars(module).values()
             if isinstance(kind, type) and is_dataclass(kind)
         ),

@@ -210,7 +210,7 @@ REFUSED = {
     "crossed": ("y ~ x + (1|g) + (1|t)", DATA, WEIGHTS, "g and t are crossed"),
     "frequencies": ("y | weights(s) ~ x", DATA, WEIGHTS, r"beside the weights\(\)"),
     "finite": ("y ~ x + latent(x, gr=g, size=N) + (1|g)", DATA, WEIGHTS, "Leave size= out"),
-    "series": ("y ~ lag(y, gr=g, time=t, latent=True) + (1|g)", DATA, WEIGHTS, "Weight the groups alone"),
+    "series": ("y ~ lag(within(y, gr=g, latent=True), gr=g, time=t) + (1|g)", DATA, WEIGHTS, "Weight the groups alone"),
 }
 
 
