@@ -76,6 +76,7 @@ class Model(adapter.BambiModel):
     """
 
     _formula: Any
+    _frames: list[frames.Frame]
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ def _averaged[Score: ELPDData](scores: Sequence[Score]) -> Score:
     first = scores[0]
     if len(scores) == 1:
         return first
-    pointwise = sum(score.elpd_i for score in scores) / len(scores)
+    pointwise = first.elpd_i.copy(data=np.mean([score.elpd_i for score in scores], axis=0))
     changes = {
         "elpd_i": pointwise,
         "elpd": float(pointwise.sum()),

@@ -8,7 +8,7 @@ from latentmundlak.calls.fitting import Approach
 from latentmundlak.design.records import Design
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.stages import level_weights, lies_in, stage_levels
-from latentmundlak.design.weights import ROWS, total_weights, weight_column
+from latentmundlak.design.weights import ROWS, weight_column
 from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.expression.nodes import Given, leaves
 from latentmundlak.expression.weighting import is_weighted
@@ -22,7 +22,7 @@ def check_design(design: Design) -> None:
     sample = design.sample
     if not sample.stages:
         return
-    total_weights(sample.stages, sample.uncut, is_new=False)
+    _ = sample.weights  # which checks their values
     stages = [_checked_stage(sample, level, column) for level, column in sample.stages if level != ROWS]
     for first, second in itertools.combinations(dict.fromkeys([*stages, *design.groups()]), 2):
         if not (sample.nests(first, second) or sample.nests(second, first)):

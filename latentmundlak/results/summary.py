@@ -61,7 +61,7 @@ def _judged_by_frame(table: pd.DataFrame, posterior: xr.Dataset, fit: Fit, optio
             table[name] = tables[name].max() if name == "r_hat" else tables[name].sum(min_count=1)
         elif name.startswith("mcse_"):
             table[name] = tables[name].agg(np.linalg.norm) / len(parts)
-    chosen = {name: options[name] for name in ("var_names", "filter_vars", "coords") if name in options}
+    chosen = {name: value for name, value in options.items() if name in ("var_names", "filter_vars", "coords")}
     moments = pd.concat([_summarised(part, {**chosen, "kind": "stats"}) for part in parts]).groupby(level=0, sort=False)
     between, within = moments["mean"].var(ddof=0), moments["sd"].agg(lambda sds: np.mean(np.square(sds)))
     table["between_frames"] = (between / (between + within)).fillna(0)

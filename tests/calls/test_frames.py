@@ -226,4 +226,4 @@ def test_other_draws_and_unpoolable_calls_are_refused(fits):
     with pytest.raises(lm.ModelError, match="empty list"):
         lm.Model("y ~ x", [])
     with pytest.raises(lm.ModelError, match="list of data frames"):
-        lm.compare_estimators([first, second], outcome="y", exposure="x", group="g")
+        lm.compare_estimators("y ~ x", [first, second], "x", "g")
