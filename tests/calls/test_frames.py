@@ -93,9 +93,10 @@ def test_robust_intervals_add_the_spread_between_frames(fits):
     each = pd.DataFrame([part.summary(fit, robust="g").loc["x"] for part, fit in own])
     expected = np.sqrt((each["sd"] ** 2).mean() + each["mean"].var(ddof=0))
     assert model.summary(idata, robust="g").loc["x", "sd"] == pytest.approx(expected, rel=0.01)
-    row = model.effects(idata, robust="g")
-    score = row.loc["contextual", "mean"] / row.loc["contextual", "sd"]
-    assert row.attrs["mundlak_test"]["statistic"] == pytest.approx(score**2, rel=0.15)
+    tables = [part.effects(fit, robust="g") for part, fit in [*own, (model, idata)]]
+    means = np.array([table.loc["contextual", "mean"] for table in tables])
+    variances = means**2 / [table.attrs["mundlak_test"]["statistic"] for table in tables]
+    assert variances[-1] == pytest.approx(variances[:-1].mean() + means[:-1].var())
 
 
 def test_predictions_and_scores_are_each_frames_own(fits):

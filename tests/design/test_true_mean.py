@@ -76,7 +76,14 @@ def test_a_measurement_per_group_is_informed_by_the_rows_covariates():
 def test_a_finite_mean_is_that_of_the_seen_members_and_of_draws_for_the_others():
     data = grouped_data().assign(n=lambda d: d.groupby("g").t.transform("size") + 3 * (d.g % 2))
     model = lm.Model("y ~ latent(x, gr=g, size=n)", data)
-    values = {"Intercept": 0, "latent(x, gr=g, size=n)": 0, "sigma": 1, "x_Intercept": 0, "x_1|g_sigma": 1, "x_sigma": 2}
+    values = {
+        "Intercept": 0,
+        "latent(x, gr=g, size=n)": 0,
+        "sigma": 1,
+        "x_Intercept": 0,
+        "x_1|g_sigma": 1,
+        "x_sigma": 2,
+    }
     draws = posterior_at(model, values, 8_000)["posterior"]["x_latent|g"].to_numpy().reshape(8_000, -1)
     seen, total, members = data.groupby("g").size(), data.groupby("g").x.sum(), data.groupby("g").n.first()
     unseen = members - seen
