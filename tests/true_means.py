@@ -149,6 +149,23 @@ def trend(rng, groups):
     return f"y ~ x + w + C(t) + {MEAN}", data.assign(x=data.x + 0.7 * data.t, y=data.y + data.t), {"w": 0.3}
 
 
+def _ageing(rng, groups):
+    data, start = pupils(rng, groups, 4, 0.6, 0.7), rng.uniform(20, 24, groups)
+    age, mean = start[data.g] + data.t, start[data.g] + 1.5
+    return data.assign(age=age.round(1), x=data.x + 0.5 * age, y=data.y + 0.7 * age + 0.75 * mean)
+
+
+@case
+def age_in_a_panel(rng, groups):
+    return f"y ~ x + w + age + {MEAN}", _ageing(rng, groups), {"age": 0.2}
+
+
+@case
+def age_in_a_written_submodel(rng, groups):
+    formula = lm.bf(f"y ~ x + w + age + {MEAN}") + lm.bf("x ~ w + age + (1|g)")
+    return formula, _ageing(rng, groups), {"age": 0.2}
+
+
 @case
 def two_exposures(rng, groups):
     data = pupils(rng, groups, 3, 0.6, 0.7).assign(z=lambda d: np.tanh(d.w).round(2))

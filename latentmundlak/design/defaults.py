@@ -71,6 +71,8 @@ def _true_mean(
     if level.members is None:
         shared_noise.check_variation_left(level, [*varying], allows_copies=False)
     widths = [len(level.places[origin]) for origin in varying]
+    scheduled = [origin for origin in varying if not level.is_design(origin, given) and level.is_scheduled(origin)]
+    given = np.hstack([given, level.of(scheduled)])
     is_design = np.repeat([level.is_design(origin, given) for origin in varying], widths)
     is_estimated = ~np.repeat([_has_latent_mean(terms[origin], group, terms) for origin in varying], widths)
     means, informants = CovariateMeans(level, wanted, is_design, given), []

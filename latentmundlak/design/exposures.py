@@ -10,7 +10,7 @@ from latentmundlak.design.plug_ins import link_slope
 from latentmundlak.design.records import Variable
 from latentmundlak.formula.calls import exact_text
 from latentmundlak.spec.model import SubModel
-from latentmundlak.spec.terms import Alone, Generated, GroupKey, Origin
+from latentmundlak.spec.terms import Alone, Generated, GroupKey, Mean, Origin
 
 _NARROW = 2  # a wider term must show by itself that it says something
 
@@ -38,11 +38,14 @@ class _Exposure:
             ]
             self.sampled = [origin for origin in self.sampled if not submodels.is_made_from(terms[origin], known)]
         self.design: list[Origin] = []
+        self.scheduled: dict[Origin, Origin] = {}  # the part of the design whose means differ by group, and those means
         self.noisy = submodels.observed_lags(variable, terms) if unit is None else []  # they share other rows' noise
         peers = [v for v in terms.variables.values() if v.spec.mean_groups and not v.spec.own_lag]
         peers = [v for v in peers if v is variable or v not in submodels.dependants(variable, terms.variables)]
         # Covariates can be freed of the exposures' noise only if that is seen in every row.
         self.frees_covariates = unit is None and all(map(self._is_simple, peers))
+        # A count has no parameter to take up the variation that they cause in its rows.
+        self.frees_covariates &= variable.coding.builtin not in ("poisson", "binomial")
         self.exposures = [peer.name for peer in peers] if self.frees_covariates else []
 
     def submodel(self) -> SubModel:
@@ -57,7 +60,7 @@ class _Exposure:
                 level = levels[self.finest.index(key)] if key in self.finest else self._outer_level(key, generated)
                 generated += self._informants(level, levels[0], on_rows).terms()
             generated += self._leftovers(generated) if self.noisy else []
-        chosen = [*map(Generated, [*self.shared, *self.latent]), *on_rows]
+        chosen = [*map(Generated, [*self.shared, *self.scheduled.values(), *self.latent]), *on_rows]
         chosen += submodels.within_regressions(self.variable, self.terms) if self.groups else []
         rows = self.variable.measurements(self.sample).rows
         return SubModel((*submodels.without_redundant(chosen, self.terms, rows), *generated), self._intercepts())
@@ -104,7 +107,8 @@ class _Exposure:
         return leftovers(level, level.of(self.noisy), np.hstack([level.given([]), level.of(known)]))
 
     def _given(self, level: Level) -> np.ndarray:
-        return level.given(origin for origin in self.shared if not level.varies(origin))
+        known = level.given(origin for origin in self.shared if not level.varies(origin))
+        return np.hstack([known, level.of(o for o, mean in self.scheduled.items() if mean == Mean(o, level.group))])
 
     def _fixed(self, level: Level) -> list[Origin]:
         """The terms that vary within the level's groups, but not by chance."""
@@ -129,8 +133,9 @@ class _Exposure:
             shared_noise.check_variation_left(level, [*self.design, *self.sampled], allows_copies=True)
             self.noisy += [o for o in self.sampled if shared_noise.shares_noise(level, o, design, given)]
             self.sampled = [origin for origin in self.sampled if origin not in self.noisy]
-            net = level.whole.net_within(level.of(self.sampled), design)
-            self.frees_covariates &= not level.whole.directions(net, given).is_fixed.any()
+            self._set_schedules_apart(level)
+            net = level.whole.net_within(level.of(self.sampled), level.of(self._fixed(level)))
+            self.frees_covariates &= not level.whole.directions(net, self._given(level)).is_fixed.any()
         self.sampled = [o for o in self.sampled if self.terms[o].width <= _NARROW or self._says_something(level, o)]
 
     def _set_design_apart(self, level: Level, given: np.ndarray, constant: list[Origin]) -> None:
@@ -141,6 +146,15 @@ class _Exposure:
                 self.noisy.append(origin)
             else:
                 self.design.append(origin)
+
+    def _set_schedules_apart(self, level: Level) -> None:
+        x = self.variable.on_rows(self.sample)
+        for origin in [origin for origin in self.sampled if level.is_scheduled(origin)]:
+            has_room = 2 * self.terms[origin].width <= level.whole.between_freedom(self._given(level))
+            if has_room and not shared_noise.is_function_of(x, self.terms.observed(origin, self.sample)):
+                self.sampled.remove(origin)
+                self.design.append(origin)
+                self.scheduled[origin] = Mean(origin, level.group)
 
     def _is_copy(self, level: Level, origin: Origin) -> bool:
         """On the rows, a function of the exposure would explain it away. So would its product with another term."""

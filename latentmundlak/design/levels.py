@@ -4,14 +4,18 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
+from scipy import stats
 
 from latentmundlak.design.moments import Directions, Moments, Strata
 from latentmundlak.design.origins import Terms
+from latentmundlak.design.own_levels import as_codes
 from latentmundlak.design.plug_ins import link_slope
 from latentmundlak.design.records import Variable
 from latentmundlak.spec.terms import GroupKey, Origin, Shrinkage
 
 _SAME_MEAN = 1e-3  # the share of its variance by which a rounded group mean may differ from the exact one
+_CLOSE = 0.1  # of the steps between sorted random rows, about so many are under a quarter of the median step
+_ENOUGH_ROWS = 20_000
 _STEADY = 0.25  # of the scatter that the groups' spreads would have in random rows
 
 
@@ -112,7 +116,9 @@ class Level:
         for index in np.flatnonzero(is_same.any(axis=0)):  # a group's arm or sex is no mean of random rows
             is_same[:, index] &= len(np.unique(self.columns[:, columns[:, index].argmax()])) > 2
         for index in np.flatnonzero(is_same.any(axis=1)):
-            is_same[index] &= not self.is_steady(int(varying[:, index].argmax()))
+            place = int(varying[:, index].argmax())
+            owner = next(origin for origin in self.origins if place in self.places[origin])
+            is_same[index] &= not (self.is_steady(place) or self.is_scheduled(owner))
         return np.hstack([np.eye(len(self.scales), 1), columns[:, ~is_same.any(axis=0)]])
 
     def scatter(self, place: int) -> float:
@@ -128,6 +134,15 @@ class Level:
     def is_steady(self, place: int) -> bool:
         return self.scatter(place) < _STEADY
 
+    def is_scheduled(self, origin: Origin) -> bool:
+        """Whether the term steps through each group, as age does in a panel. Its observed mean is then no accident."""
+        term, grouping = self.terms[origin], self.sample.grouping(self.group)
+        if self.members is not None or term.special is not None:
+            return False
+        columns = [as_codes(self.sample.column(name)) for name in term.names() if name in self.sample.frame.columns]
+        varying = [column for column in columns if grouping.varies(column).any()]
+        return bool(varying) and all(_keeps_apart(column, grouping.codes) for column in varying)
+
     def is_design(self, origin: Origin, given: np.ndarray) -> bool:
         """Whether the term's means vary less than chance allows, among groups of one size. Time's do."""
         if any(not self.varies(origin, other) for other in self.crossed):
@@ -136,6 +151,15 @@ class Level:
         noise = moments.chance * np.trace(columns.T @ moments.within @ columns)
         between, freedom = moments.between_alike(columns, given)
         return bool(between < noise * moments.least_ratio(freedom))
+
+
+def _keeps_apart(values: np.ndarray, codes: np.ndarray) -> bool:
+    """Independent rows are as likely to be close as to be any other distance apart. Successive occasions are not."""
+    rows = np.flatnonzero(codes % (1 + len(codes) // _ENOUGH_ROWS) == 0)
+    rows = rows[np.lexsort([values[rows], codes[rows]])]
+    steps = np.diff(values[rows])[np.diff(codes[rows]) == 0]
+    close = np.sum(steps <= np.median(steps) / 4) if len(steps) else 0
+    return bool(close < _CLOSE / 3 * len(steps) and stats.binom.cdf(close, len(steps), _CLOSE) < 1e-3)
 
 
 def varies(terms: Terms, origin: Origin, group: GroupKey) -> bool:
