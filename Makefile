@@ -4,7 +4,7 @@ READY := .venv/.ready
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 PYTEST := $(BIN)/pytest --numprocesses=logical
 
-.PHONY: demo test lint examples docs reference lock
+.PHONY: demo test lint examples docs reference lowest lock
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,13 @@ docs: $(READY)
 
 reference: $(READY)
 	$(PYTEST) -m slow
+
+lowest: $(READY)
+	$(UV) venv --clear --python $(BIN)/python build/lowest
+	$(UV) pip install --quiet --python build/lowest/bin/python --resolution lowest-direct --editable .
+	$(UV) pip install --quiet --python build/lowest/bin/python pytest hypothesis
+	build/lowest/bin/python -m pytest tests/test_dependencies.py
+	build/lowest/bin/python examples/demo.py
 
 lock: $(READY)
 	$(UV) pip compile --quiet --universal --python-version 3.12 --no-annotate --no-header \
