@@ -1,6 +1,7 @@
 """Stands in for a model in Bambi's `interpret` functions."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,7 +71,8 @@ class Proxy:
 
         def run(rows: pd.DataFrame) -> Any:
             def predicted(frame: Fit) -> Groups:
-                options = (self.terms, self.typical, self.has_group_effects, self.is_mean, self.time)
+                typical = self.typical and replace(self.typical, design=frame.design)
+                options = (self.terms, typical, self.has_group_effects, self.is_mean, self.time)
                 scenario = Scenario(frame, self._in_frame(rows, frame.design), seed_of(_SEED), *options)
                 return predictions(scenario, kind == "response", model=self.model, random_seed=_SEED, data=rows)
 

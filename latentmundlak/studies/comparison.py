@@ -13,6 +13,7 @@ from latentmundlak.model import Model
 from latentmundlak.results.table import Table
 from latentmundlak.sampling.settings import seed_of
 from latentmundlak.studies import forest
+from latentmundlak.studies.conditional import Discordance
 from latentmundlak.studies.ladder import Estimator
 from latentmundlak.studies.lineup import Lineup
 from latentmundlak.studies.progress import progress_bar
@@ -26,10 +27,19 @@ _KINDS = ("effect", "slope", "intercept", "other")
 
 
 class Comparison:
-    """Fits of the same question. `fits` maps each estimator that did not fail to its `(model, idata)`."""
+    """Fits of the same question. `fits` maps each estimator that was sampled to its `(model, idata)`.
 
-    def __init__(self, results: Mapping[str, Result], fits: dict[str, tuple[Model, xr.DataTree]]) -> None:
-        self.fits = fits
+    `discordance` counts the `groups`, the `discordant` ones, in which the exposure varies, and the `informative` ones
+    among them, which differ in outcome too.
+    """
+
+    def __init__(
+        self,
+        results: Mapping[str, Result],
+        fits: dict[str, tuple[Model, xr.DataTree]],
+        discordance: Discordance | None = None,
+    ) -> None:
+        self.fits, self.discordance = fits, discordance
         self._rows = _aligned(results)
 
     def table(self) -> pd.DataFrame:
@@ -43,13 +53,14 @@ class Comparison:
         "contextual per logit" holds for the estimates on that scale.
         """
         kinds = self._rows.drop_duplicates("quantity").set_index("quantity")["kind"]
-        return forest.plot(self.table(), dict(kinds), truth, quantities, title)
+        return forest.plot(self.table(), dict(kinds), truth, quantities, title, str(self.discordance or ""))
 
     def __repr__(self) -> str:
         shown = self._rows[self._rows["kind"].isin(_KINDS[:2])] if "effect" in set(self._rows["kind"]) else self._rows
         columns = ["quantity", "estimator", "mean", "sd", "hdi95_lb", "hdi95_ub", "status"]
         shown = shown.iloc[np.argsort(pd.factorize(shown["quantity"])[0], kind="stable")]
-        return str(shown[columns].set_index(columns[:2]).to_string(float_format="{:.3g}".format, na_rep=""))
+        text = shown[columns].set_index(columns[:2]).to_string(float_format="{:.3g}".format, na_rep="")
+        return f"{text}\n\n{self.discordance}." if self.discordance else str(text)
 
 
 def _aligned(results: Mapping[str, Result]) -> pd.DataFrame:
@@ -88,9 +99,9 @@ def compare_estimators(
 ) -> Comparison:
     """Fit the ladder of estimators of an exposure's effect, from the naive `formula` to the latent Mundlak model.
 
-    `rungs` picks from naive, fixed, multilevel, mundlak, centred, me, mi and latent (the default), latent_per_sd
-    and latent_response. `models` adds your own, by name. Each of `priors` goes to the estimators that have its
-    parameter; those under an estimator's name go to it alone. Other arguments go to `Model` or `fit`.
+    `rungs` picks from naive, fixed, multilevel, mundlak, centred, me, mi and latent (the default), conditional,
+    latent_per_sd and latent_response. `models` adds your own, by name. Each of `priors` goes to the estimators that
+    have its parameter; those under an estimator's name go to it alone. Other arguments go to `Model` or `fit`.
     """
     require_flags(progressbar=progressbar)
     lineup, (arguments, fit_options) = Lineup.of(rungs, models, priors), split_options(options)
@@ -109,7 +120,7 @@ def compare_estimators(
                 if result.idata is not None:
                     fits[name] = (estimator.model, result.idata)
             progress.advance(task)
-    return Comparison(results, fits)
+    return Comparison(results, fits, Discordance.of(question))
 
 
 def compare(fits: Mapping[str, tuple[Any, ...]], exposure: str | None = None, group: str | None = None) -> Comparison:

@@ -24,7 +24,12 @@ _TITLES = {"within": "Within effect", "contextual": "Contextual effect", "betwee
 
 
 def plot(
-    table: pd.DataFrame, kinds: Mapping[str, str], truth: Any, quantities: Sequence[str] | None, title: str | None
+    table: pd.DataFrame,
+    kinds: Mapping[str, str],
+    truth: Any,
+    quantities: Sequence[str] | None,
+    title: str | None,
+    note: str,
 ) -> Any:
     values = {} if truth is None else truth_of(truth)
     if not isinstance(truth, pd.DataFrame):
@@ -37,7 +42,7 @@ def plot(
     width = max(3.3 * columns + 0.3 + 0.09 * max(len(line) for name in estimators for line in name.split("\n")), 5.5)
     title = title and wrapped(title, int(9 * width))
     panel = max(0.44, 0.19 * _lines(estimators) + 0.06) * len(estimators) + 0.55 + 0.2 * _lines(headings)
-    size = (width, rows * panel + 0.4 + (0.13 + 0.22 * _lines([title]) if title else 0))
+    size = (width, rows * panel + 0.4 + 0.2 * bool(note) + (0.13 + 0.22 * _lines([title]) if title else 0))
     figure, grid = plt.subplots(rows, columns, figsize=size, sharey=True, squeeze=False, layout="constrained")
     figure.get_layout_engine().set(wspace=0.05)
     for axes, quantity, heading in zip(grid.flat, shown, headings, strict=False):
@@ -47,7 +52,8 @@ def plot(
         axes.remove()
     grid[0, 0].set_yticks(range(len(estimators)), estimators)
     grid[0, 0].set_ylim(len(estimators) - 0.5, -0.5)
-    figure.legend(handles=_key(bool(values)), loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    key = {"ncols": 4, "frameon": False, "fontsize": 9, "title": note, "title_fontsize": 9}
+    figure.legend(handles=_key(bool(values), "conditional" in estimators), loc="outside lower center", **key)
     if title:
         figure.suptitle(title, fontsize=12, color=INK)
     return figure
@@ -67,14 +73,9 @@ def _check_names(truth: Mapping[str, float], kinds: Mapping[str, str]) -> None:
 
 
 def _default_panels(kinds: Mapping[str, str], truth: Mapping[str, float]) -> list[str]:
-    """The between effect is the sum of two other panels, so it is shown only where it is all there is."""
-    has_contextual = any(name.startswith("contextual") and kind == "effect" for name, kind in kinds.items())
-    redundant = [
-        name for name, kind in kinds.items() if has_contextual and kind == "effect" and name.startswith("between")
-    ]
     has_effects = "effect" in kinds.values()
     names = [name for name, kind in kinds.items() if kind in ("effect", "slope") or name in truth or not has_effects]
-    return [name for name in names if name not in redundant][:MOST_DEFAULT_PANELS]
+    return names[:MOST_DEFAULT_PANELS]
 
 
 def _panel(axes: Any, rows: pd.DataFrame, truth: Mapping[str, float]) -> None:
@@ -122,7 +123,7 @@ def _draw_estimate(axes: Any, place: int, row: Any, decimals: int, position: flo
     axes.plot(
         row.mean, height, "o", color=color, markerfacecolor="white", markersize=5.5, markeredgewidth=1.3, zorder=5
     )
-    value = f"{row.mean:.{decimals}f}".replace("-", "\N{MINUS SIGN}") + (
+    value = f"{row.mean:z.{decimals}f}".replace("-", "\N{MINUS SIGN}") + (
         "" if row.scale == PER_UNIT else f" {row.scale}"
     )
     text = ", ".join(filter(None, [value, _WARNINGS.get(row.status)]))
@@ -134,11 +135,12 @@ def _draw_estimate(axes: Any, place: int, row: Any, decimals: int, position: flo
     axes.text(anchor, place - 0.2, text, ha=align, va="center", **_label(place, INK if color == BLUE else color))
 
 
-def _key(has_truth: bool) -> list[Line2D]:
+def _key(has_truth: bool, has_likelihood: bool) -> list[Line2D]:
+    centre, interval = ("estimate", "interval") if has_likelihood else ("posterior mean", "HDI")
     point: dict[str, Any] = {"marker": "o", "markerfacecolor": "white", "markeredgewidth": 1.3, "linestyle": ""}
     return [
-        Line2D([], [], color=BLUE, label="posterior mean", **point),
-        Line2D([], [], color=BLUE, linewidth=3.4, label="95% HDI"),
-        Line2D([], [], color=BLUE, linewidth=1.1, label="99% HDI"),
+        Line2D([], [], color=BLUE, label=centre, **point),
+        Line2D([], [], color=BLUE, linewidth=3.4, label=f"95% {interval}"),
+        Line2D([], [], color=BLUE, linewidth=1.1, label=f"99% {interval}"),
         *([Line2D([], [], label="true value", **_TRUTH)] if has_truth else []),
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.containers import bf
 from latentmundlak.model import Model
 from latentmundlak.priors.slots import Slot
+from latentmundlak.studies.conditional import method_of
 from latentmundlak.studies.question import Question, identified_within, mean_predictor, quoted
 
 # The prior sd of a fixed effect: on the link scale, or in sds of an outcome that has units.
@@ -29,6 +31,7 @@ class Estimator:
     has_fixed_effects: bool = False
     own_priors: dict[str, Any] = field(default_factory=dict)  # they define the rung, so they beat shared ones
     note: str = ""
+    is_conditional: bool = False  # the model only lays out the terms; it is not sampled
 
 
 def standard_errors(values: np.ndarray, grouping: Grouping) -> np.ndarray:
@@ -51,6 +54,8 @@ def _grouped(question: Question, terms: str = "") -> Estimator:
 
 def _fixed(question: Question) -> Estimator:
     """Group intercepts with a known, wide sd are dummies with wide priors, and need no rows-by-groups matrix."""
+    if question.multilevel.outcome.coding.knots:
+        raise ModelError("An intercept per group would take up the baseline hazard. Ask for the rung 'conditional'.")
     model = _grouped(question).model
     design, slots = model.design, model.table.slots
     linear, outcome = mean_predictor(design), design.outcome
@@ -64,6 +69,11 @@ def _fixed(question: Question) -> Estimator:
     if linear.intercept is not None and linear.is_centred:
         priors[linear.intercept.name] = _centre_of(slots[linear.intercept.name])
     return Estimator(model, has_fixed_effects=True, own_priors=priors)
+
+
+def _conditional(question: Question) -> Estimator:
+    model = _naive(question).model
+    return Estimator(model, note=f"{method_of(model.design)}, with confidence intervals", is_conditional=True)
 
 
 def _centre_of(intercept: Slot) -> float:
@@ -125,6 +135,7 @@ LADDER: dict[str, Callable[[Question], Estimator]] = {
     "latent": _latent,
 }
 RUNGS = LADDER | {
+    "conditional": _conditional,
     "latent_per_sd": partial(_latent, options=", scale='sd'"),
     "latent_response": partial(_latent, options=", scale='response'"),
 }
@@ -137,4 +148,6 @@ def rung_names(rungs: Any) -> list[str]:
     for name in names:
         if not isinstance(name, str) or name not in RUNGS:
             raise ModelError(f"There is no rung {name!r}.{near_miss(name, RUNGS)} The rungs are {listing(RUNGS, 20)}.")
+    if "conditional" in names and find_spec("statsmodels") is None:
+        raise ModelError("The conditional rung needs statsmodels: pip install 'latentmundlak[conditional]'.")
     return list(dict.fromkeys(names))

@@ -57,6 +57,8 @@ class Lineup:
 
     def give_priors(self, name: str, estimator: Estimator, exposure: str) -> list[str]:
         """Returns the shared priors that it took."""
+        if estimator.is_conditional:
+            return []
         own = self.models.get(name, {})
         shared, taken = ({}, []) if isinstance(own.get("formula"), Model) else self._shared(estimator, exposure)
         particular = self.priors_by_name.get(name)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from arviz_stats.base import array_stats
+from scipy.special import ndtri
 
 from latentmundlak.design.columns import Term
 from latentmundlak.design.records import Design
@@ -24,6 +25,7 @@ NUMBERS = ("mean", "sd", "hdi95_lb", "hdi95_ub", "hdi99_lb", "hdi99_ub", "r_hat"
 OK, BIASED, OTHER_SCALE, NOT_CONVERGED = "ok", "biased", "other scale", "not converged"
 NOT_IDENTIFIED, NOT_ESTIMATED, FAILED = "not identified", "not estimated", "failed"
 ABSORBED = "absorbed by the group dummies"
+CONDITIONED = "conditioned away with the groups"
 _POOLED = "one slope for the variation within and between groups"
 
 type Row = dict[str, Any]
@@ -59,6 +61,23 @@ def rows_of(estimator: Estimator, fit: Fit, exposures: Collection[str], group: G
         found = list(_under_fixed_effects(found, fit, exposures, group))
     problems = " ".join(convergence_problems(fit))
     return [_row(quantity, fit.chains, problems, estimator.note) for quantity in found]
+
+
+def conditional_rows(estimator: Estimator, fit: Fit, exposure: str) -> list[Row]:
+    """The same for maximum likelihood, from points with the estimates' mean and covariance."""
+    rows = []
+    for quantity in (*_effects(estimator, fit, [exposure]), *_parameters(estimator, fit, [exposure], None)):
+        name, kind, points = quantity.name, quantity.kind, quantity.draws
+        if points is None or kind not in ("effect", "slope") or not np.ptp(points):
+            rows.append(empty_row(name, kind, NOT_IDENTIFIED, CONDITIONED))
+            continue
+        mean, sd = points.mean(), points.std()
+        numbers = [mean, sd, *(mean + sd * ndtri([0.025, 0.975, 0.005, 0.995])), np.nan, np.nan]
+        row = empty_row(name, kind, OK, estimator.note) | {"scale": quantity.scale}
+        rows.append(row | dict(zip(NUMBERS, map(float, numbers), strict=True)))
+        others = (name.replace("within", other, 1) for other in EFFECTS[1:] if kind == "effect")
+        rows += [empty_row(other, kind, NOT_IDENTIFIED, CONDITIONED) for other in others]
+    return rows
 
 
 def empty_row(quantity: str, kind: str, status: str, note: str) -> Row:
@@ -118,13 +137,18 @@ def _parameters(
         slot = parameter.slot
         is_known = parameter.prior.name == "Constant"
         is_listed = estimator.has_fixed_effects if is_known else parameter.is_reported
+        is_listed &= slot.kind != "scalar" or not fit.design.outcome.coding.has_own_density  # of no interest here
         if slot.variable is fit.design.outcome and slot.name not in skipped and slot.kind != "hsgp" and is_listed:
-            kind = slot.kind if slot.kind in ("slope", "intercept") else "other"
+            kind = slot.kind if slot.kind in ("slope", "intercept") and not _is_mean(slot.term) else "other"
             labels = itertools.product(*(fit.table.coordinate(dim) for dim in parameter.dims))
             values = fit.vector[parameter.positions] if is_known else reported[parameter.name][1]
             for label, draws in zip(labels, values.reshape(-1, fit.size), strict=True):
                 name = f"{parameter.name}[{', '.join(map(str, label))}]" if label else parameter.name
                 yield _absorbed(name, kind) if is_known else Quantity(name, kind, draws)
+
+
+def _is_mean(term: Term | None) -> bool:
+    return term is not None and bool(term.mean_of or (term.special and term.special.kind == "between"))
 
 
 def _absorbed(name: str, kind: str) -> Quantity:
@@ -139,11 +163,12 @@ def _under_fixed_effects(
     for term in mean_predictor(fit.design).slopes:
         names = [f"{term.name}[{level}]" for level in term.levels] if term.levels else [term.name]
         lost.update(itertools.compress(names, ~identified[term.name]))
-    is_binary = fit.design.outcome.coding.shape != "scalar"
+    coding = fit.design.outcome.coding
+    is_biased = coding.shape != "scalar" or coding.has_own_density or coding.recording.has_limits
     for quantity in found:
         if quantity.kind == "intercept" or quantity.name in lost:
             yield _absorbed(quantity.name, quantity.kind)
-        elif is_binary and quantity.draws is not None:
+        elif is_biased and quantity.draws is not None:
             note = "biased away from zero in small groups (incidental parameters)"
             yield replace(quantity, status=BIASED, note=note)
         else:

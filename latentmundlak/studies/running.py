@@ -11,8 +11,9 @@ import xarray as xr
 from latentmundlak.errors import ModelError
 from latentmundlak.model import Model
 from latentmundlak.sampling.settings import SAMPLE_ARGUMENTS, settings_of
+from latentmundlak.studies.conditional import conditional_fit
 from latentmundlak.studies.ladder import Estimator
-from latentmundlak.studies.quantities import FAILED, Row, empty_row, rows_of
+from latentmundlak.studies.quantities import FAILED, Row, conditional_rows, empty_row, rows_of
 from latentmundlak.studies.question import Question
 from latentmundlak.support.arguments import require_flags, require_keywords
 from latentmundlak.support.threads import bounded_cores
@@ -55,6 +56,9 @@ def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
 def run(estimator: Estimator, question: Question, options: Mapping[str, Any]) -> Result:
     started = time.perf_counter()
     try:
+        if estimator.is_conditional:
+            rows = conditional_rows(estimator, conditional_fit(estimator.model, question.key), question.exposure)
+            return Result(rows, time.perf_counter() - started)
         # The rows carry the diagnostics instead of a warning.
         idata = estimator.model.fit(**{"progressbar": False, **options, "compute_convergence_checks": False})
         seconds = time.perf_counter() - started
