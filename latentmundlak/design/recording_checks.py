@@ -75,6 +75,14 @@ def check_recorded_values(variable: Variable, sample: Sample) -> None:
     refuse(possible.low >= possible.high, f"{name} is censored to values outside its bounds or its family's range")
 
 
+def require_likelihood(variable: Variable) -> None:
+    if variable.coding.builtin == "fractional":
+        raise ModelError(
+            f"The fractional family gives {variable.name} a quasi-likelihood, whose scores mean nothing from one model "
+            "to the next. Compare the errors of predict() on rows that were held out."
+        )
+
+
 def _check_total_weight(variable: Variable, weights: np.ndarray) -> None:
     if not weights.any():
         raise ModelError(f"The weights of {variable.name} are 0 in every row.")
