@@ -8,6 +8,7 @@ import numpy as np
 
 from latentmundlak.design.finite import member_counts
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.design.stages import population_weights
 from latentmundlak.expression.algebra import group_sum
 from latentmundlak.expression.nodes import ONE, ZERO, Node, StandardNormal, Unit, add_all, data, dot, sqrt, square
 from latentmundlak.expression.pooling import pooled_squares
@@ -52,6 +53,7 @@ def _varying_part(builder: Scope, variable: Variable, group: GroupKey) -> Node:
         return variance
     columns = np.hstack([term.plug_in for term in terms])
     deviations = columns - grouping.means(columns, rows.selected)[rows.pick(grouping.codes)]
+    deviations *= np.sqrt(rows.pick(population_weights(builder.design, None)))[:, None]
     positions = np.concatenate([builder.table.by_slot[formula.prefix + term.name].positions.ravel() for term in terms])
     unit = Unit("training rows", rows.size)
     return variance + pooled_squares(dot(deviations, positions, unit), ONE, unit) / data(rows.size - grouping.size)

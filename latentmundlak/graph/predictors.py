@@ -12,6 +12,7 @@ from formulae.terms.call_resolver import LazyVariable
 from latentmundlak.design.columns import LatentFactor, Term
 from latentmundlak.design.names import error_at
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.design.stages import population_weights
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import NotLinear, group_sum, linear_form
 from latentmundlak.expression.nodes import (
@@ -139,9 +140,9 @@ class _Site:
         training_rows = self.variable.measurements(self.builder.design.sample).rows
         training = term.observed(training_rows)
         varies = training_rows.sample.grouping(self.at).varies(training, training_rows.selected).any(axis=0)
-        grand_means = np.broadcast_to(
-            training.mean(axis=0) if term.factors else term.means, (self.unit.size, len(varies))
-        )
+        weights = training_rows.pick(population_weights(self.builder.design, None))
+        means = term.means if term.kind == "intercept" else np.average(training, axis=0, weights=weights)
+        grand_means = np.broadcast_to(means, (self.unit.size, len(varies)))
         if varies.all() or term.kind == "intercept":
             return grand_means
         rows = self.measured.rows
@@ -288,11 +289,12 @@ def between_moments(builder: Scope, variable: Variable, group: GroupKey) -> tupl
         form = {}
     if not form or any(isinstance(node, Given) for node in form):
         raise ModelError(f"scale='sd' needs the latent mean of {variable.name} to be normal given its predictors.")
-    fixed, size = form.pop(ONE, ZERO), data(unit.size)
-    centre = group_sum(fixed, unit, None) / size
+    fixed, size, weights = form.pop(ONE, ZERO), data(unit.size), population_weights(builder.design, group)
+    weight = data(weights, unit) if np.ptp(weights) else ONE
+    centre = group_sum(weight * fixed, unit, None) / size
     variance = add_all(
-        square(sd) if sd.unit is None else group_sum(square(sd), unit, None) / size for sd in form.values()
+        square(sd) if sd.unit is None else group_sum(weight * square(sd), unit, None) / size for sd in form.values()
     )
     if fixed is not ZERO:
-        variance = variance + pooled_squares(fixed - centre, ONE, unit) / size
+        variance = variance + pooled_squares(fixed - centre, weight, unit) / size
     return centre, sqrt(variance)

@@ -14,12 +14,16 @@ from latentmundlak.design.columns import Term
 from latentmundlak.design.full_device import without_means
 from latentmundlak.design.moments import whitened
 from latentmundlak.design.records import Linear
+from latentmundlak.design.stages import population_weights
+from latentmundlak.design.weights import effective_counts
+from latentmundlak.expression.algebra import substitute
+from latentmundlak.expression.nodes import data
 from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import LISTING_KINDS, GroupKey, column_names
 from latentmundlak.graph.predictors import term_columns
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.specification.finding import Finding
-from latentmundlak.support.sums import summing_matrix
+from latentmundlak.support.sums import means_by, summing_matrix
 
 _FALSE_ALARMS = 0.002
 _TOLERATED = 1.0  # standard errors
@@ -51,7 +55,8 @@ def _findings(fit: Fit, linear: Linear, group: GroupKey, covariates: list[Term],
     residuals, weights = _working_residuals(fit, predictor, rows)
     codes = np.unique(grouping.codes[rows], return_inverse=True)[1]
     design, added = (_standardised(part) * weights[:, None] for part in (columns[rows], missing))
-    design, added, residuals = _decorrelated(np.column_stack([weights, design]), added, residuals, codes)
+    shares = population_weights(fit.design, None)[rows]
+    design, added, residuals = _decorrelated(np.column_stack([weights, design]), added, residuals, codes, shares)
     inverse = np.linalg.pinv(design.T @ design, hermitian=True)
     slopes = inverse @ design.T @ added
     added, residuals = added - design @ slopes, residuals - design @ (inverse @ (design.T @ residuals))
@@ -101,11 +106,23 @@ def _working_residuals(fit: Fit, predictor: np.ndarray, rows: np.ndarray) -> tup
     coding, measured, link = outcome.coding, outcome.measurements(fit.design.sample), outcome.coding.family.link
     values, name = measured.primary[rows], link[outcome.parent].name
     trials = measured.trials[rows] if coding.shape == "trials" else 1.0
-    if not coding.predicts_mean or coding.recording.has_limits or name not in ("log", "logit"):
+    if coding.recording.has_limits or coding.knots:  # the recorded values also follow whatever set their limits
+        return _scores(fit, predictor)[rows], np.ones(len(rows))
+    if not coding.predicts_mean or name not in ("log", "logit"):
         return values / np.maximum(trials, 1), np.ones(len(rows))
     mean = np.exp(predictor[rows]) if name == "log" else expit(predictor[rows])
     spread = np.sqrt(trials * mean * (1 if name == "log" else 1 - mean) + 1e-300)
     return (values - trials * mean) / spread, spread
+
+
+def _scores(fit: Fit, predictor: np.ndarray) -> np.ndarray:
+    """The slope of each row's log likelihood in its predictor."""
+    observation, step = fit.plans(True).observations[0], 1e-4 * (predictor.std() or 1)
+    assert observation.predictor is not None
+    sides = [{observation.predictor: data(predictor + shift, observation.unit)} for shift in (-step, step)]
+    evaluator = Evaluator(fit.vector.mean(axis=1, keepdims=True), at_zero(None))
+    low, high = evaluator.on([substitute([observation.density], side)[0] for side in sides], observation.unit)
+    return np.nan_to_num((high - low)[:, 0] / (2 * step), posinf=0, neginf=0)
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:
@@ -113,13 +130,19 @@ def _standardised(columns: np.ndarray) -> np.ndarray:
     return (columns - columns.mean(axis=0)) / np.where(spreads > 1e-9 * np.abs(columns).max(axis=0), spreads, np.inf)
 
 
-def _decorrelated(design: np.ndarray, added: np.ndarray, values: np.ndarray, codes: np.ndarray) -> list[np.ndarray]:
-    """Less the share of their group means that leaves the residuals of a group's rows uncorrelated."""
-    sizes, by_group = np.bincount(codes), summing_matrix(codes, int(codes.max()) + 1)
-    residuals = values - design @ np.linalg.lstsq(design.T @ design, design.T @ values)[0]
-    means = by_group @ residuals / sizes
-    within = np.square(residuals - means[codes]).sum() / max(len(codes) - len(sizes), 1)
+def _decorrelated(
+    design: np.ndarray, added: np.ndarray, values: np.ndarray, codes: np.ndarray, weights: np.ndarray
+) -> list[np.ndarray]:
+    """Less the share of their group means that leaves the residuals of a group's rows uncorrelated, and weighted."""
+    count, weighted = int(codes.max()) + 1, design.T * weights
+    sizes = np.maximum(effective_counts(codes, weights, count), 1)
+    residuals = values - design @ np.linalg.lstsq(weighted @ design, weighted @ values)[0]
+    means = means_by(residuals, codes, count, weights)
+    within = np.square(residuals - means[codes]).sum() / max(len(codes) - count, 1)
     between = max(means.var() - within * np.mean(1 / sizes), 0)
-    shares = (1 - np.sqrt(within / (within + between * sizes))) / sizes if within > 0 else 0 * sizes
-    parts = [part - (shares[:, None] * (by_group @ part))[codes] for part in (design, added, values[:, None])]
+    shares = 1 - np.sqrt(within / (within + between * sizes)) if within > 0 else 0 * sizes
+    parts = [
+        (part - (shares[:, None] * means_by(part, codes, count, weights))[codes]) * np.sqrt(weights)[:, None]
+        for part in (design, added, values[:, None])
+    ]
     return [parts[0], parts[1], parts[2][:, 0]]
