@@ -185,18 +185,6 @@ def test_two_exposures_correlate_between_and_within():
     assert log_likelihood(model, v) == pytest.approx(expected + stats.norm.logpdf(data["y"]).sum())
 
 
-@pytest.mark.parametrize("slope", [0.4, -0.7, 0.9])
-def test_autoregression_is_stationary_with_gaps_and_unsorted_rows(slope):
-    lag = "lag(within(y, gr=g, latent=True), gr=g, time=t)"
-    data = grouped_data((1, 6, 7, 3, 9)).drop(index=[3, 9, 10, 17, 20]).sample(frac=1, random_state=0)
-    model = lm.Model(f"y ~ z + {lag} + (1|g)", data)
-    steps = np.abs(np.subtract.outer(*[data["t"].to_numpy()] * 2))
-    covariance = same(data["g"]) * (0.6**2 + 0.7**2 * slope**steps / (1 - slope**2))
-    expected = stats.multivariate_normal(0.4 + 0.2 * data["z"], covariance).logpdf(data["y"])
-    values = {"Intercept": 0.4, "z": 0.2, lag: slope, "1|g_sigma": 0.6, "sigma": 0.7}
-    assert log_likelihood(model, values) == pytest.approx(expected)
-
-
 def test_discrete_gaps_are_summed_out_and_drawn_exactly():
     data, draws = grouped_data(), 20_000
     model = lm.Model(

@@ -57,6 +57,8 @@ class Translator:
         if isinstance(node, Foreign):
             return node.function.of_tensors(args)
         match node.op:
+            case "mul" if node.args[0] is node.args[1]:  # PyTensor would flatten repeated squares into one long product
+                return pt.square(args[0])
             case "i0e":
                 return pt.ive(0, *args)
             case "lt" | "le" | "eq":
