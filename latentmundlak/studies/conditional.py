@@ -18,6 +18,7 @@ from latentmundlak.model import Model
 from latentmundlak.results.fit import Fit
 from latentmundlak.studies.question import Question, mean_predictor
 
+_INFINITE = "The conditional estimate is infinite: a predictor orders the outcomes of all its groups."
 _LARGEST_SD = 100  # of the predictor, per sd of a column. Past it, the estimate has run off to infinity
 
 
@@ -62,8 +63,8 @@ def method_of(design: Design) -> str:
     if (coding.builtin, coding.family.link[outcome.parent].name) not in (("bernoulli", "logit"), ("cox", "log")):
         raise ModelError("A conditional estimator needs the bernoulli family with the logit link, or the cox family.")
     is_simple = isinstance(linear, Linear) and not linear.effects and len(design.variables) == 1
-    if not is_simple or any(term.kind == "hsgp" for term in mean_predictor(design).terms):
-        raise ModelError("A conditional estimator takes one formula of observed terms, without group effects.")
+    if not is_simple or not all(term.has_coefficient for term in mean_predictor(design).terms):
+        raise ModelError("A conditional estimator takes observed terms, without group effects or offsets.")
     is_right = np.isin(measured.column("status"), (EXACT, RIGHT)) & np.isposinf(measured.column("upper"))
     if coding.recording.is_weighted or design.sample.stages or not is_right[measured.observed].all():
         raise ModelError("A conditional estimator takes late entry and right censoring, but no other limit or weight.")
@@ -86,15 +87,18 @@ def conditional_fit(model: Model, key: GroupKey) -> Fit:
     rows, deviations = rows[is_informative], deviations[is_informative]
     is_kept = independent_columns(deviations)
     sds, codes = deviations[:, is_kept].std(axis=0), grouping.codes[rows]
-    offsets = [measured.on_unit(term.plug_in)[rows, 0] for term in linear.terms if term.kind == "offset"]
-    given = {"exog": deviations[:, is_kept] / sds, "offset": sum(offsets) if offsets else None}
-    if design.outcome.coding.knots:
-        found = _stratified_cox(entries[rows], exits[rows], is_event[rows], codes, **given)
-    else:
-        found = _conditional_logit(measured.primary[rows], codes, **given)
-    covariance = np.asarray(found.cov_params())
+    columns = deviations[:, is_kept] / sds
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the covariance tells of a failure
+            if design.outcome.coding.knots:
+                found = _stratified_cox(entries[rows], exits[rows], is_event[rows], codes, columns)
+            else:
+                found = _conditional_logit(measured.primary[rows], codes, columns)
+            covariance = np.asarray(found.cov_params())
+    except np.linalg.LinAlgError:
+        raise ModelError(_INFINITE) from None
     if not (np.diag(covariance) < _LARGEST_SD**2).all():
-        raise ModelError("The conditional estimate is infinite: a predictor orders the outcomes of all its groups.")
+        raise ModelError(_INFINITE)
     steps = np.linalg.cholesky(covariance) * np.sqrt(len(sds))
     vector = np.zeros((model.table.size, 2 * len(sds)))
     positions = np.concatenate([model.table.by_slot[term.name].positions.ravel() for term in linear.slopes])
@@ -102,22 +106,19 @@ def conditional_fit(model: Model, key: GroupKey) -> Fit:
     return _fit_of(model, vector)
 
 
-def _conditional_logit(outcomes: np.ndarray, codes: np.ndarray, exog: np.ndarray, offset: Any) -> Any:
+def _conditional_logit(outcomes: np.ndarray, codes: np.ndarray, columns: np.ndarray) -> Any:
     from statsmodels.discrete.conditional_models import ConditionalLogit
 
-    options = {} if offset is None else {"offset": offset}
-    with warnings.catch_warnings(action="ignore"):  # the covariance tells of a failure
-        return ConditionalLogit(outcomes, exog, groups=codes, **options).fit(method="newton", disp=False)
+    return ConditionalLogit(outcomes, columns, groups=codes).fit(method="newton", disp=False)
 
 
 def _stratified_cox(
-    entries: np.ndarray, exits: np.ndarray, is_event: np.ndarray, codes: np.ndarray, **given: Any
+    entries: np.ndarray, exits: np.ndarray, is_event: np.ndarray, codes: np.ndarray, columns: np.ndarray
 ) -> Any:
     from statsmodels.duration.hazard_regression import PHReg
 
     after = np.nextafter(entries, np.inf)  # statsmodels would count a row at risk at the time of its entry
-    with warnings.catch_warnings(action="ignore"):
-        return PHReg(exits, status=is_event, entry=after, strata=codes, ties="efron", **given).fit()
+    return PHReg(exits, columns, status=is_event, entry=after, strata=codes, ties="efron").fit()
 
 
 def _fit_of(model: Model, vector: np.ndarray) -> Fit:
