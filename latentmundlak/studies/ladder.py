@@ -134,7 +134,7 @@ LADDER: dict[str, Callable[[Question], Estimator]] = {
     "mi": _mi,
     "latent": _latent,
 }
-RUNGS = LADDER | {
+RUNGS: dict[str, Callable[[Question], Estimator]] = LADDER | {
     "conditional": _conditional,
     "latent_per_sd": partial(_latent, options=", scale='sd'"),
     "latent_response": partial(_latent, options=", scale='response'"),

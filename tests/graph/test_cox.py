@@ -94,7 +94,7 @@ def test_every_status_and_bound_has_its_probability(bounds):
     model = cox(f"time | cens(status, end) + weights(w){f' + trunc({bounds})' * bool(bounds)} ~ x", data)
     law, expected = Law(model), 0
     tied = {time: before for before, time in model.design.outcome.coding.ties}
-    assert 0 < len(tied.keys() & set(data["time"])) < 24
+    assert 0 < data.query("status == 'none'")["time"].isin(tied).mean() < 1
     for row in data.itertuples():
         first, now, end, last = (
             law.survival(time, row.x)

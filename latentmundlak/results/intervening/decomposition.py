@@ -69,7 +69,7 @@ class _Analysis:
         return np.asarray(weights / weights.sum())
 
     def squares(self, level: GroupKey | None) -> _Squares:
-        unit, shares = level and self.averages.builder.units.group(level), self.group_shares(level)
+        unit, shares = self.averages.builder.units.group(level) if level else None, self.group_shares(level)
         sizes, means = self._means(unit)
         centred = means - shares @ means
         among, inside = centred.T @ (centred * shares[:, None]) / _freedom(shares), self._inside(unit)
@@ -129,7 +129,7 @@ class _Levels:
     def __init__(self, averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]) -> None:
         self.analysis, self.own = _Analysis(averages, node, variable), averages.builder.units.of(variable)
         self.units = {level: averages.builder.units.group(level) for level in levels}
-        self.squares = {self.units.get(level or ()): self.analysis.squares(level) for level in levels or [None]}
+        self.squares = {self.units.get(level): self.analysis.squares(level or None) for level in levels or [()]}
 
     def noise(self, level: GroupKey) -> tuple[np.ndarray, float]:
         """What the level below puts into the variance of the means, and its share in the variance of all rows."""
