@@ -205,6 +205,8 @@ class Target:
         slopes, lag = self._first_step(exposure, contrast, group, is_per_unit), self.variable.spec.own_lag
         if self.parameter not in (None, self.variable.parent):
             return slopes
+        if lag is not None and lag.group in self.variable.true_means:
+            lag = None  # it is measured from the true mean, which takes up the whole change
         level: Slopes = {}
         if lag is not None and lag.group is not None and is_within(self.builder, lag.group, group):
             level = self._first_step(exposure, contrast, group, is_per_unit, of_level=True)
