@@ -16,7 +16,8 @@ GROUPS, CONTEXTUAL = 300, 1.5
 GRID = [{"size": size, "icc": icc, "count": count} for size in (2, 5, 50) for icc in (0, 0.4) for count in (1, 12)]
 # Fits with a binary variable are slower, so they get the corners of the grid.
 CORNERS = [{"size": 2, "icc": 0.4, "count": 1}, {"size": 5, "icc": 0, "count": 1}, {"size": 5, "icc": 0.4, "count": 12}]
-MODELS = {"gaussian": GRID, "binary_outcome": CORNERS, "binary_exposure": CORNERS}
+ALONE = {"size": 2, "icc": 0, "count": 0}  # shows what small groups do without covariates
+MODELS = {"gaussian": [*GRID, ALONE], "binary_outcome": [*CORNERS, ALONE], "binary_exposure": CORNERS}
 
 
 def formula(count: int) -> str:
@@ -27,9 +28,9 @@ def covariates(seed: int, variables: str, size: int, icc: float, count: int) -> 
     """Together the covariates explain a quarter of `x` within groups and, unless their ICC is zero, 40% between."""
     rng, g = np.random.default_rng(seed), np.repeat(np.arange(GROUPS), size)
     levels, own = rng.normal(size=(GROUPS, count))[g], rng.normal(size=(len(g), count))
-    w, share, weights = np.sqrt(icc) * levels + np.sqrt(1 - icc) * own, 0.4 * (icc > 0), np.full(count, count**-0.5)
+    w, share, weights = np.sqrt(icc) * levels + np.sqrt(1 - icc) * own, 0.4 * (icc > 0), np.ones(count) / count**0.5
     mean = 0.7 * (np.sqrt(share) * levels @ weights + np.sqrt(1 - share) * rng.normal(size=GROUPS)[g])
-    x = rng.normal(mean + 0.5 * own @ weights, np.sqrt(0.75))
+    x = rng.normal(mean + 0.5 * own @ weights, np.sqrt(0.75 if count else 1))
     if variables == "binary_exposure":  # its true mean is the logit of the group's share of ones
         nodes, masses = np.polynomial.hermite_e.hermegauss(30)
         x = 1 * (rng.logistic(2 * mean + own @ weights) > 0)
