@@ -1,6 +1,6 @@
 """Bias and coverage under informative sampling of schools and of pupils, with the weights and without them.
 
-python evidence/survey_coverage.py schools few_schools few_pupils binary --output build/evidence
+python evidence/survey_coverage.py schools few_schools few_pupils slope binary --output build/evidence
 """
 
 import argparse
@@ -25,12 +25,14 @@ class Survey:
     schools: int  # about so many are sampled
     pupils: int  # of each
     family: str = "gaussian"
+    on_slope: float = 0.0  # how much less often pupils are sampled whose two residuals agree
 
 
 SURVEYS = {
     "schools": Survey(150, 25),
     "few_schools": Survey(40, 25),
     "few_pupils": Survey(150, 8),
+    "slope": Survey(150, 25, on_slope=1.0),
     "binary": Survey(150, 25, "bernoulli"),
 }
 
@@ -46,7 +48,8 @@ def simulated(survey: Survey, rng: np.random.Generator) -> pd.DataFrame:
     residual = rng.normal(size=len(x)) if survey.family == "gaussian" else rng.logistic(size=len(x))
     y = 0.5 * x - 0.4 * minority + (0.8 * mean + 0.3 * private + effect)[school] + residual
     of_school = 0.2 + 0.8 * expit(effect - 8 * effect * mean)
-    of_pupil = 0.2 + 0.8 * expit(1.5 * (minority - 0.3) - noise * residual / residual.std() + 0.5 * noise)
+    score = residual / residual.std()
+    of_pupil = 0.2 + 0.8 * expit(1.5 * (minority - 0.3) + 0.5 * (noise + score) - survey.on_slope * noise * score)
     columns = {"school": school, "x": x, "minority": minority, "private": private[school]}
     data = pd.DataFrame(columns).assign(y=y if survey.family == "gaussian" else 1 * (y > 0))
     data = data.assign(w=1 / of_pupil, W=1 / of_school[school])
