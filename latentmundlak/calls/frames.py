@@ -111,7 +111,8 @@ def _written_parts(design: Design) -> Iterator[str]:
     """A default sub-model may differ, since each frame chooses its own."""
     for variable in design.variables.values():
         yield f"{variable.name} by {':'.join(variable.spec.level or ('row',))}"
-        yield from (f"{variable.name}[{place}]={level}" for place, level in enumerate(variable.coding.levels or ()))
+        if variable.coding.levels is not None:
+            yield f"{variable.name} in {listing(map(str, variable.coding.levels), 20)}"
         for _, linear in variable.linear_predictors() if variable.submodel is None else ():
             for term in (term for term in linear.terms if term.by_group is None):
                 yield from (f"{linear.prefix}{term.name}[{level}]" for level in term.levels or ())

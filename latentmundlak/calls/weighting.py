@@ -94,6 +94,8 @@ def check_plan(plan: Plan) -> None:
     """A weight multiplies an integrated likelihood, so no unknown inside a weighted unit can be sampled."""
     if not plan.table.design.sample.stages:
         return
+    for name in plan.hsgp_terms:
+        raise ModelError(f"sampling_weights= is not possible with {name}. Use a spline, bs(), in its place.")
     unknowns = [*leaves([observation.density for observation in plan.observations], Given), *plan.density.sampled()]
     if names := dict.fromkeys(node.name for node in unknowns if node.unit is not None and is_weighted(node.home)):
         raise ModelError(

@@ -213,6 +213,13 @@ def test_frames_that_differ_are_refused(other, message):
         lm.Model("y ~ x + f + C(cls) + (1|g)", [DATA, other], dropna=True)
 
 
+def test_an_outcome_needs_the_same_categories_in_each_frame():
+    counts = DATA.assign(k=DATA.k.clip(upper=2))
+    assert "Data frames: 2" in str(lm.Model("k ~ x", [counts, counts.assign(k=2 - counts.k)], family="categorical"))
+    with pytest.raises(lm.ModelError, match=r"other terms or levels .*k in '0', '1', '2'"):
+        lm.Model("k ~ x", [counts, counts.assign(k=counts.k + 1)], family="categorical")
+
+
 def test_other_draws_and_unpoolable_calls_are_refused(fits):
     model, idata, own = fits
     with pytest.raises(lm.ModelError, match="3 data frames"):

@@ -172,6 +172,17 @@ def test_a_weighted_logit_without_clusters_has_its_sandwich():
     np.testing.assert_allclose(draws.std(axis=1), np.sqrt(np.diag(covariance)), rtol=0.06)
 
 
+def test_a_fractional_outcome_is_robust_without_any_weights():
+    data = weighted_data([6] * 400)
+    data["share"] = special.expit(data.y / 3)
+    idata = lm.Model("share ~ x + between(x, gr=g)", data, family="fractional").fit(draws=2000, **FIT)
+    draws = np.array([idata["posterior"][name].values.ravel() for name in ("Intercept", "x", "between(x, gr=g)")])
+    x = np.column_stack([np.ones(len(data)), data.x, data.groupby("g").x.transform("mean")])
+    means = special.expit(x @ draws.mean(axis=1))
+    covariance = survey_sandwich(x, data.share.to_numpy() - means, np.ones(len(x)), data.g, means * (1 - means))
+    np.testing.assert_allclose(draws.std(axis=1), np.sqrt(np.diag(covariance)), rtol=0.08)
+
+
 def test_a_weighted_fit_is_saved_and_updated_with_its_design(survey, tmp_path):
     data, model, idata = survey
     model.save(tmp_path / "fit.lmfit", idata)
@@ -209,6 +220,7 @@ REFUSED = {
     "few": ("y ~ x", DATA, {"N": "sw"}, "too few"),
     "crossed": ("y ~ x + (1|g) + (1|t)", DATA, WEIGHTS, "g and t are crossed"),
     "frequencies": ("y | weights(s) ~ x", DATA, WEIGHTS, r"beside the weights\(\)"),
+    "process": ("y ~ hsgp(x, m=4, c=2)", DATA, WEIGHTS, "Use a spline"),
     "finite": ("y ~ x + latent(x, gr=g, size=N) + (1|g)", DATA, WEIGHTS, "Leave size= out"),
     "series": ("y ~ lag(within(y, gr=g, latent=True), gr=g, time=t) + (1|g)", DATA, WEIGHTS, "Weight the groups alone"),
 }
