@@ -14,7 +14,7 @@ from latentmundlak.expression.nodes import Given, leaves
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.results.table import Table
 from latentmundlak.results.tree import tree_of
-from latentmundlak.sampling import explanation, nuts, priors
+from latentmundlak.sampling import explanation, native, priors
 from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.general import with_pymc
 from latentmundlak.sampling.interruption import interruptible
@@ -94,7 +94,7 @@ def sampled(
     if approach.why_pymc and settings.progressbar:
         print(f"Compiling with PyMC, because of {approach.why_pymc} ...", file=sys.stderr, flush=True)
     if not approach.why_pymc:
-        raw = nuts.sample(plan, settings)
+        raw = native.sample(plan, settings)
     elif plan.collapse:
         raw = with_pymc.sample(plan, *plan.pymc(backend.potentials, plan.density), settings)
     else:
@@ -105,8 +105,9 @@ def sampled(
 def explained(table: ParameterTable, backend: Backend, method: str, collapse: bool | None) -> Table:
     """What `fit()` would do with these arguments: a row for each unknown, and one for the data."""
     require_flags(collapse=False if collapse is None else collapse)
-    approach = approach_of(table, backend, settings_of(method, 1, None, None, None, 0, False, None, {}), collapse)
-    lines = explanation.lines_of(approach.plan, approach.why_general, approach.why_pymc)
+    settings = settings_of(method, 1000, None, None, None, 0, False, None, {})
+    approach = approach_of(table, backend, settings, collapse)
+    lines = explanation.lines_of(approach.plan, approach.why_general, approach.why_pymc, settings)
     return Table(list(lines)).set_index("name").rename_axis(None)
 
 

@@ -24,11 +24,15 @@ from latentmundlak.expression.pooling import pooled_total
 from latentmundlak.expression.weighting import weighted_sum
 
 
-def partly_centred(density: Density) -> tuple[Node, dict[StandardNormal, Node]]:
-    """The total log density with each such normal in units of its rough posterior sd, and each in those new terms."""
+def partly_centred(density: Density, total: Node | None = None) -> tuple[Node, dict[StandardNormal, Node]]:
+    """The total log density with each such normal in units of its rough posterior sd, and each in those new terms.
+
+    `total` stands for the density's own, if other normals have been integrated out of it.
+    """
     normals = [normal for normal in density.sampled() if normal not in density.standardised]
+    likelihood = total or density.total()
     if not normals:
-        return density.total(), {}
+        return likelihood, {}
     squares = [*density.squares, *site_squares(density, density.sites)]
     values, corrections = {}, ZERO
     for normal in normals:
@@ -41,7 +45,7 @@ def partly_centred(density: Density) -> tuple[Node, dict[StandardNormal, Node]]:
         values[normal] = normal / root + (stretch - 1) * group_sum(root * normal, unit, None) / total
         change = 0.5 * (square(normal) - square(values[normal])) - log(root)
         corrections += group_sum(change, unit, None) + log(stretch)
-    return substitute([density.total()], values)[0] + corrections, values
+    return substitute([likelihood], values)[0] + corrections, values
 
 
 def _precision(normal: StandardNormal, squares: list[Square]) -> Node:

@@ -33,7 +33,7 @@ from latentmundlak.expression.nodes import (
     square,
     walk,
 )
-from latentmundlak.expression.pooling import pooled_squares, pooled_total
+from latentmundlak.expression.pooling import pooled_total
 from latentmundlak.expression.weighting import weighted_sum
 from latentmundlak.graph.families import HALF_LOG_TAU
 from latentmundlak.graph.observations import Observation
@@ -87,10 +87,10 @@ class Density:
         return [flattened(node) for node in substitute(self.rewritten(nodes), _drawn_choices(self.parts))]
 
     def terms(self) -> list[Part]:
-        return [*map(_as_part, self.squares), *self.normalisers, *summed_over_choices(self.parts)]
+        return [*map(as_part, self.squares), *self.normalisers, *summed_over_choices(self.parts)]
 
     def total(self) -> Node:
-        squares = add_all(pooled_squares(part.residual, part.weight, part.unit) for part in self.squares)
+        squares = add_all(part.total for part in self.squares)
         normalisers = add_all(pooled_total(part.node, part.unit) for part in self.normalisers)
         others = add_all(part.total() for part in summed_over_choices(self.parts))
         return normalisers - 0.5 * squares + others
@@ -167,11 +167,11 @@ def _with_choices_as_parts(density: Density) -> Density:
         density,
         squares=tuple(part for part in density.squares if part not in squares),
         normalisers=tuple(part for part in density.normalisers if part not in normalisers),
-        parts=(*density.parts, *map(_as_part, squares), *normalisers),
+        parts=(*density.parts, *map(as_part, squares), *normalisers),
     )
 
 
-def _as_part(part: Square) -> Part:
+def as_part(part: Square) -> Part:
     return Part(-0.5 * part.weight * square(part.residual), part.unit)
 
 
@@ -256,6 +256,12 @@ def standardised(density: Density, sites: Mapping[str, Site], most_per_unit: int
         standardised=density.standardised | set(result.values),
         sites=sites,
     )
+
+
+def with_any_sites(density: Density) -> Density:
+    """Which normals are standardised does not depend on the sites' values."""
+    parts = site_parts(without_choices(density))
+    return standardised(density, {part.owner: Site(*np.ones((2, part.unit.size))) for part in parts})
 
 
 @dataclass(frozen=True)

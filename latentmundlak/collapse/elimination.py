@@ -5,9 +5,11 @@ docs/mathematics.md derives it.
 
 from collections.abc import Set
 from dataclasses import dataclass
+from functools import cached_property
 
 from latentmundlak.expression.algebra import LinearForm, NotLinear, assembled, linear_form, substitute
 from latentmundlak.expression.nodes import ONE, ZERO, Node, StandardNormal, Unit, leaves, sqrt
+from latentmundlak.expression.pooling import pooled_squares
 from latentmundlak.expression.weighting import weighted_sum
 
 
@@ -18,6 +20,11 @@ class Square:
     residual: Node
     weight: Node
     unit: Unit
+
+    @cached_property
+    def total(self) -> Node:
+        """Of weight * residual**2. It is kept, since pooling reads all the data."""
+        return pooled_squares(self.residual, self.weight, self.unit)
 
     def changed(self, values: dict[Node, Node]) -> "Square":
         residual, weight = substitute([self.residual, self.weight], values)

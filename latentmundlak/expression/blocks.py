@@ -5,7 +5,20 @@ from collections.abc import Callable
 import numpy as np
 
 from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.nodes import Data, Given, Node, StandardNormal, Sum, Unit, leaves, walk
+from latentmundlak.expression.nodes import (
+    Data,
+    Dot,
+    Elementwise,
+    Foreign,
+    Given,
+    Node,
+    StandardNormal,
+    Sum,
+    Unit,
+    Unknown,
+    leaves,
+    walk,
+)
 from latentmundlak.expression.numeric import Evaluator, Supply
 from latentmundlak.support.sums import summing_matrix
 from latentmundlak.support.threads import in_parallel
@@ -34,6 +47,36 @@ def select(roots: list[Node], unit: Unit, index: np.ndarray) -> dict[Unit, np.nd
             selection[source] = np.union1d(selection.get(source, empty), members)
         if not sums or sum(map(len, selection.values())) == size:
             return selection
+
+
+def restricted(
+    roots: list[Node], selection: dict[Unit, np.ndarray], scalars: dict[Node, Node]
+) -> tuple[dict[Unit, Unit], list[Node]]:
+    """A unit for the elements that `select` found of each, and the roots on those. `scalars` replaces some scalars."""
+    units = {unit: Unit(unit.name, len(index)) for unit, index in selection.items()}
+    for unit, own in units.items():
+        for parent in (parent for parent in unit.parents if parent in units):
+            own.parents[units[parent]] = np.searchsorted(selection[parent], unit.parents[parent][selection[unit]])
+    done: dict[Node, Node] = {}
+    for node in walk(roots, lambda node: node.unit is not None):
+        if node.unit is None:
+            done[node] = scalars.get(node, node)
+            continue
+        unit, index, args = units[node.unit], selection[node.unit], tuple(done[arg] for arg in node.args)
+        match node:
+            case Data():
+                done[node] = Data(node.values[index], unit, node.is_value)
+            case Dot():
+                done[node] = Dot(node.matrix[index], node.positions, unit)
+            case Unknown():
+                done[node] = Unknown(node.name, unit)
+            case Sum():
+                done[node] = Sum(args[0], units[node.source], unit)
+            case Foreign():
+                done[node] = Foreign(node.function, args, unit)
+            case _:
+                done[node] = Elementwise(node.op, args, unit)
+    return units, [done[root] for root in roots]
 
 
 def evaluate_in_blocks(

@@ -250,8 +250,8 @@ class Function(Protocol):
 class Foreign(Node):
     """A `Function` of its operands, such as one of PyMC's densities or a user's link."""
 
-    def __init__(self, function: Function, args: tuple[Node, ...]) -> None:
-        super().__init__(common_unit(args), args)
+    def __init__(self, function: Function, args: tuple[Node, ...], unit: Unit | None = None) -> None:
+        super().__init__(unit or common_unit(args), args)
         self.function = function
 
 

@@ -118,13 +118,21 @@ class Evaluator:
 
 
 def keyed_normals(seed: int, name: str, index: np.ndarray, draws: int) -> np.ndarray:
-    """Standard normals that depend only on the seed, the name, the element and the draw."""
+    return _keyed(np.random.Generator.standard_normal, seed, name, index, draws)
+
+
+def keyed_uniforms(seed: int, name: str, index: np.ndarray, draws: int) -> np.ndarray:
+    return _keyed(np.random.Generator.random, seed, name, index, draws)
+
+
+def _keyed(fill: Callable[..., Any], seed: int, name: str, index: np.ndarray, draws: int) -> np.ndarray:
+    """Random numbers that depend only on the seed, the name, the element and the draw."""
     bits = np.random.Philox(key=[seed, zlib.crc32(name.encode())])
     generator, state, result = np.random.Generator(bits), bits.state, np.empty((len(index), draws))
     for row, element in zip(result, index.tolist(), strict=True):
         state["state"]["counter"][3] = element
         bits.state = state
-        generator.standard_normal(out=row)
+        fill(generator, out=row)
     return result
 
 

@@ -1,28 +1,31 @@
 """Values per group or row that are too many to store.
 
-A fit holds those that have no closed form, as they are. The others are drawn on request from their exact conditional,
+A fit holds those that were sampled, as they are. The others are drawn on request from their conditional,
 given the parameters and everything that is held. So nothing in a fit depends on the sampler's coordinates.
 """
 
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from latentmundlak.collapse.density import collapsed, eliminated
+from latentmundlak.collapse.density import Density, collapsed, eliminated, merged, standardised, without_choices
+from latentmundlak.collapse.quadrature import integrable
+from latentmundlak.collapse.sites import with_sites
 from latentmundlak.errors import ModelError
-from latentmundlak.expression.nodes import Choice, StandardNormal, Unknown, leaves, walk
+from latentmundlak.expression.nodes import Choice, Given, StandardNormal, Unit, Unknown, leaves, walk
 from latentmundlak.expression.numeric import Supply
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.observations import Output, observation_of, outputs_of
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.graph.scope import Knowledge
 from latentmundlak.results.recovery import Recovery
+from latentmundlak.sampling.draws import Integrals
 from latentmundlak.sampling.plan import Plan
 
 STATE_GROUP = "latent_state"
@@ -34,21 +37,37 @@ def state_of(
 ) -> xr.Dataset:
     """`stored` names the variables in the posterior."""
     stored, draws = set(stored), recovery.vector.shape[1] // chains
-    given = _conditioned_on(plan, stored)
+    given = conditioned_on(plan, stored, recovery.integrals.units)
     variables: dict[str, xr.Variable] = {}
     offsets = set() if omit_offsets else {f"{name}_offset" for name in given}
     for output in (output for name, output in plan.outputs.items() if name in (given | offsets) - stored):
         variables |= _held(output, recovery, chains, dtype)
     attrs = {"seed": str(recovery.seed), "chains": chains, "draws": draws, "given": json.dumps(sorted(given))}
+    if recovery.integrals.units:
+        attrs["lattice"], variables = recovery.integrals.lattice, variables | _guide(plan, recovery, given)
     return xr.Dataset(variables, {"chain": np.arange(chains), "draw": np.arange(draws)}, attrs)
 
 
-def _conditioned_on(plan: Plan, stored: set[str]) -> set[str]:
-    """The group effects and true values that are stored or have no closed form, and all that those are made from."""
+def _guide(plan: Plan, recovery: Recovery, given: set[str]) -> dict[str, xr.Variable]:
+    """The first draw. Lattices are laid out around it, whichever draws are selected later."""
+    first, variables = recovery.first_draw(), {"guide": xr.Variable("guide entry", recovery.vector[:, 0])}
+    for name in sorted(given):
+        values = np.moveaxis(first.values([plan.outputs[name]])[0][..., 0], -1, 0)
+        variables[f"guide {name}"] = xr.Variable([f"guide {name} axis {axis}" for axis in range(values.ndim)], values)
+    return variables
+
+
+def conditioned_on(plan: Plan, stored: set[str], integrated: Collection[Unit] = ()) -> set[str]:
+    """The group effects and true values that are stored or were sampled, and all that those are made from.
+
+    Those on the `integrated` units were not.
+    """
     others = [o for o in plan.observations if not o.normal or leaves([o.density], Choice)]
     nodes = [node for observation in others for node in (observation.density, observation.correction)]
     density = plan.density if plan.collapse else collapsed(plan.observations)
-    normals = [*leaves(nodes, StandardNormal), *density.sampled()]
+    normals = [
+        normal for normal in (*leaves(nodes, StandardNormal), *density.sampled()) if normal.unit not in integrated
+    ]
     pending = [*(stored & plan.outputs.keys()), *(_owner(plan.builder, normal) for normal in normals)]
     sets = [_names_in(plan, [member.owner for member in block.members]) for block in plan.table.design.blocks]
     found: set[str] = set()
@@ -144,7 +163,19 @@ class Deferred:
             o for o in observations if any(isinstance(node, StandardNormal | Choice) for node in walk([o.density]))
         ]
         density = eliminated(informative, (), math.inf)
-        assert not density.sampled(), "A fit holds every value that has no closed form."
-        attrs = self.state.attrs
+        attrs, integrals = self.state.attrs, Integrals()
+        if density.sampled():
+            density = self._standardised(merged(density, range(len(density.parts))))
+            integrals = Integrals(tuple(integrable(density)), int(attrs["lattice"]))
+        assert all(normal.unit in integrals.units for normal in density.sampled()), "A fit holds all other values."
         total = int(attrs["chains"]) * int(attrs["draws"])
-        return outputs, Recovery(density, self.vector, {}, self.given, int(attrs["seed"]), total, self._draws)
+        return outputs, Recovery(
+            density, self.vector, {}, self.given, int(attrs["seed"]), total, self._draws, integrals
+        )
+
+    def _standardised(self, density: Density) -> Density:
+        def given(node: Given, index: np.ndarray) -> np.ndarray:
+            return node.picked(self.state[f"guide {node.name}"].to_numpy()[index, ..., None])
+
+        guide = with_sites(without_choices(density), self.state["guide"].to_numpy()[:, None], given)
+        return standardised(density, guide.sites)

@@ -14,7 +14,7 @@ from latentmundlak.design.records import Variable
 from latentmundlak.expression.nodes import Given, Unit
 from latentmundlak.graph.observations import OBS_DIM, Output
 from latentmundlak.graph.parameters import FACTOR, ParameterTable
-from latentmundlak.results.deferred import STATE_GROUP, state_of
+from latentmundlak.results.deferred import STATE_GROUP, conditioned_on, state_of
 from latentmundlak.results.recovery import Recovery
 from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.plan import Plan
@@ -72,25 +72,42 @@ def draws_along(array: xr.DataArray, dims: tuple[str, ...], index: np.ndarray | 
 
 
 def tree_of(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> xr.DataTree:
-    recovery = _recovery(raw, seed)
+    recovery = _recovery(plan, raw, seed)
     posterior, deferred = _posterior(plan, raw, recovery, omit_offsets)
     groups = {"posterior": posterior, **raw.groups, "observed_data": observed_data(plan.table)}
     if deferred:
         groups[STATE_GROUP] = state_of(plan, recovery, map(str, posterior.data_vars), raw.chains, omit_offsets)
     if raw.warmup is not None:
-        groups["warmup_posterior"] = _posterior(plan, raw.warmup, _recovery(raw.warmup, seed + 1), omit_offsets)[0]
+        groups["warmup_posterior"] = _posterior(plan, raw.warmup, _recovery(plan, raw.warmup, seed + 1), omit_offsets)[
+            0
+        ]
         groups |= {f"warmup_{name}": group for name, group in raw.warmup.groups.items()}
     return xr.DataTree(
         children={name: xr.DataTree(group.assign_attrs(interface_attrs())) for name, group in groups.items()}
     )
 
 
-def _recovery(raw: RawDraws, seed: int) -> Recovery:
+def _is_stored(output: Output, draws: int) -> bool:
+    return output.unit is None or output.unit.size * len(output.nodes) * draws <= MOST_STORED
+
+
+def _recovery(plan: Plan, raw: RawDraws, seed: int) -> Recovery:
+    """Integrated normals are drawn now if the fit will store or hold anything that is made from them."""
+
     def given(node: Given, index: np.ndarray) -> np.ndarray:
         array = raw.variables[node.name]
         return node.picked(draws_along(array, array.dims[2:], index))
 
-    return Recovery(raw.density, raw.vector, raw.normals, given, seed, raw.vector.shape[1])
+    draws = raw.vector.shape[1]
+    recovery = Recovery(raw.density, raw.vector, raw.normals, given, seed, draws, integrals=raw.integrals)
+    stored = {name for name, output in plan.outputs.items() if _is_stored(output, draws)}
+    while recovery.integrals.units:
+        kept = stored | conditioned_on(plan, stored, recovery.integrals.units)
+        roots = raw.density.recovered(node for name in sorted(kept) for node in plan.outputs[name].nodes.values())
+        if not (units := recovery.integrals_under(roots)):
+            break
+        recovery = recovery.with_drawn(units)
+    return recovery
 
 
 def _posterior(plan: Plan, raw: RawDraws, recovery: Recovery, omit_offsets: bool) -> tuple[xr.Dataset, bool]:
@@ -103,10 +120,10 @@ def _posterior(plan: Plan, raw: RawDraws, recovery: Recovery, omit_offsets: bool
     for output in plan.outputs.values():
         if output.name in raw.variables or (output.is_offset and omit_offsets):
             continue
-        if output.unit is not None and output.unit.size * len(output.nodes) * draws > MOST_STORED:
-            deferred = True
-        else:
+        if _is_stored(output, draws):
             by_unit[output.unit].append(output)
+        else:
+            deferred = True
     for outputs in by_unit.values():
         for output, values in zip(outputs, recovery.values(outputs), strict=True):
             variables[output.name] = output_variable(output, values, raw.chains)

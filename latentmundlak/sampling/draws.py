@@ -1,11 +1,20 @@
 """What any sampler hands back."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from latentmundlak.collapse.density import Density
+from latentmundlak.expression.nodes import Unit
+
+
+class Integrals(NamedTuple):
+    """The units whose normals were integrated out, finest first, and the lattice points for drawing each normal."""
+
+    units: tuple[Unit, ...] = ()
+    lattice: int = 0
 
 
 @dataclass
@@ -20,3 +29,4 @@ class RawDraws:
     groups: dict[str, xr.Dataset] = field(default_factory=dict)  # sample_stats and the like
     attrs: dict[str, object] = field(default_factory=dict)
     warmup: "RawDraws | None" = None
+    integrals: Integrals = field(default_factory=Integrals)

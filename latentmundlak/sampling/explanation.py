@@ -6,13 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from latentmundlak.collapse.centring import partly_centred
-from latentmundlak.collapse.density import MOST_ELIMINATED, Density, Site, site_parts, standardised, without_choices
+from latentmundlak.collapse.density import MOST_ELIMINATED, Density, with_any_sites
 from latentmundlak.errors import listing
 from latentmundlak.expression.nodes import Choice, Given, Node, StandardNormal, Sum, leaves, walk
+from latentmundlak.sampling import metropolis
 from latentmundlak.sampling.coordinates import DIRECTIONS, MOST_DENSE
 from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.priors import layout_of
+from latentmundlak.sampling.rules import integrated_units, weighted_normals
+from latentmundlak.sampling.settings import Settings
 from latentmundlak.sampling.start import MOST_ROTATED, first_guess
+from latentmundlak.sampling.target import Target
 
 
 class Line(NamedTuple):
@@ -23,11 +27,13 @@ class Line(NamedTuple):
     reason: str
 
 
-def lines_of(plan: Plan, why_general: str | None, why_pymc: str | None) -> Iterator[Line]:
+def lines_of(plan: Plan, why_general: str | None, why_pymc: str | None, settings: Settings) -> Iterator[Line]:
     is_tuned = plan.collapse and not why_pymc
-    density = _with_any_sites(plan.density) if is_tuned else plan.density
+    density = with_any_sites(plan.density) if is_tuned else plan.density
     total, centred = partly_centred(density) if is_tuned else (density.total(), {})
-    yield from _parameters(plan, why_pymc)
+    why_nuts = _why_nuts(plan, density, settings) if is_tuned else "the general path is taken"
+    integrated = [] if why_nuts and not weighted_normals(density) else integrated_units(density)
+    yield from _parameters(plan, why_pymc, why_nuts)
     nodes, rows = [observation.density for observation in plan.observations], plan.builder.units.rows
     originals, sampled = leaves(nodes, StandardNormal), {node.name: node for node in density.sampled()}
     for normal in originals:
@@ -36,7 +42,7 @@ def lines_of(plan: Plan, why_general: str | None, why_pymc: str | None) -> Itera
             treatment, reason = "integrated out", _why_integrated(normal, originals, plan.density)
         else:
             manner = ", standardised" if own in density.standardised else ", partly centred" if own in centred else ""
-            treatment = f"sampled{manner}"
+            treatment = "integrated by quadrature" if own.unit in integrated else f"sampled{manner}"
             reason = f"the general path is taken, because of {why_general}" if why_general else _why_sampled(own, plan)
         count = size if normal.active is None else int(normal.active.sum())
         yield Line(plan.table.naming.of(name), normal.home.name, count, treatment, reason)
@@ -53,13 +59,12 @@ def lines_of(plan: Plan, why_general: str | None, why_pymc: str | None) -> Itera
         yield Line("data", rows.name, rows.size, "read at each step", "no shorter summary of the rows was found")
 
 
-def _with_any_sites(density: Density) -> Density:
-    """Which normals are standardised does not depend on the sites' values."""
-    parts = site_parts(without_choices(density))
-    return standardised(density, {part.owner: Site(*np.ones((2, part.unit.size))) for part in parts})
+def _why_nuts(plan: Plan, density: Density, settings: Settings) -> str | None:
+    layout = layout_of(plan.table)
+    return metropolis.obstacle(Target(density, layout, first_guess(plan, layout)[1], centres=True), settings)
 
 
-def _parameters(plan: Plan, why_pymc: str | None) -> Iterator[Line]:
+def _parameters(plan: Plan, why_pymc: str | None, why_nuts: str | None) -> Iterator[Line]:
     table = plan.table
     if why_pymc:
         count = sum(parameter.positions.size for parameter in table.parameters if parameter.prior.name != "Constant")
@@ -71,7 +76,8 @@ def _parameters(plan: Plan, why_pymc: str | None) -> Iterator[Line]:
         manner = f"one by one, as there are more than {MOST_ROTATED:,}"
     elif count > MOST_DENSE:
         manner = f"one by one and in {DIRECTIONS} directions, as there are more than {MOST_DENSE}"
-    yield Line("parameters", "", count, "sampled", f"they are rescaled {manner}")
+    sampler = f"by NUTS, because {why_nuts}" if why_nuts else f"by {metropolis.NAME}, or by NUTS if its checks fail"
+    yield Line("parameters", "", count, "sampled", f"{sampler}; they are rescaled {manner}")
     scaled = [position for shear in first_guess(plan, layout)[1].couplings for position in shear.per_sd]
     for parameter in (parameter for parameter in table.parameters if np.isin(parameter.positions, scaled).any()):
         yield Line(parameter.name, "", 1, "sampled per sd", "the data fix its product with the latent value's sd")

@@ -19,6 +19,7 @@ from latentmundlak.expression.nodes import (
     StandardNormal,
     Sum,
     Unit,
+    Unknown,
     data,
     leaves,
     walk,
@@ -42,7 +43,7 @@ def missing_operation(roots: Iterable[Node]) -> str | None:
 
 
 def lowered(roots: list[Node], vector: Node, normals: Mapping[Node, Node] | None = None) -> list[Node]:
-    """`vector` holds the parameters, and `normals` gives each standard normal's value."""
+    """`vector` holds the parameters, and `normals` gives each unknown's value."""
     lowering = _Lowering(vector, normals or {}, strata_of(roots))
     with np.errstate(all="ignore"):
         for node in walk(roots):
@@ -68,7 +69,7 @@ class _Lowering:
             self.wholes[node] = reduce(partial(step, "add"), sums)
         elif isinstance(node, ParameterEntry):
             self.wholes[node] = self.parameter(node.position)
-        elif not isinstance(node, StandardNormal | Known):
+        elif not isinstance(node, Unknown | Known):
             self.parts |= {(node, stratum): self._within(node, stratum) for stratum in self.strata_of(node.unit)}
 
     def whole(self, node: Node) -> Node:

@@ -2,28 +2,21 @@
 
 import logging
 import math
-import time
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 import nutpie
 import pyarrow
-import xarray as xr
 from arviz_stats.base import array_stats
 from nutpie.compile_pymc import CompiledPyMCModel
-from threadpoolctl import ThreadpoolController
 
 from latentmundlak.errors import ModelError, listing
-from latentmundlak.expression.blocks import evaluate_in_blocks
 from latentmundlak.expression.evaluator.machine import machine
+from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.sampling.draws import RawDraws
-from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.settings import Settings, nutpie_refusals
-from latentmundlak.sampling.start import prepared_target
 from latentmundlak.sampling.target import Target
 from latentmundlak.support.memory import require_memory
-from latentmundlak.support.threads import SharedSetting
 
 # Unless the user sets target_accept, a run with divergences is repeated at the next of these.
 TARGET_ACCEPTS = (0.85, 0.95, 0.99)
@@ -36,7 +29,6 @@ MOST_REPEATED_WORK = 1e11
 MANY_NORMALS = 10_000
 
 _log = logging.getLogger("latentmundlak")
-_blas, _one_thread = cache(ThreadpoolController), SharedSetting()
 
 # nutpie's statistics, under PyMC's names too where these differ.
 _STATISTICS = {
@@ -60,43 +52,37 @@ class _Run:
     thinning: int = 1
 
 
-def sample(plan: Plan, settings: Settings) -> RawDraws:
+def check(settings: Settings) -> None:
     if stored := [key for key, value in settings.nuts.items() if str(key).startswith("store_") and value]:
         raise ModelError(
             f"nuts= asks for {listing(stored)}, which would be in the sampler's own coordinates and not the model's. "
             "Leave it out: sample_stats['diverging'] marks the divergent draws."
         )
-    machine()  # compiled before the clock starts
-    started = time.perf_counter()
-    # With more threads, BLAS would round differently, and the draws would depend on the cores.
-    with _one_thread.held(lambda: _blas().limit(limits=1)):
-        target = prepared_target(plan)
-        is_close = target.is_standard and not target.layout.holds.any()
-        tune = settings.tune if settings.tune is not None else SHORT_WARMUP if is_close else WARMUP
-        size = 3 * 8 * settings.chains * (tune + settings.draws) * target.program.stored
-        require_memory(size, f"The draws of {target.size:,} unknowns", "Ask for fewer draws or chains.")
-        run = _Run(tune, settings.nuts.get("target_accept", TARGET_ACCEPTS[0]))
+
+
+def sample(table: ParameterTable, target: Target, settings: Settings, lattice: int = 0) -> RawDraws:
+    is_close = target.is_standard and not target.layout.holds.any()
+    tune = settings.tune if settings.tune is not None else SHORT_WARMUP if is_close else WARMUP
+    size = 3 * 8 * settings.chains * (tune + settings.draws) * target.program.stored
+    require_memory(size, f"The draws of {target.size:,} unknowns", "Ask for fewer draws or chains.")
+    run = _Run(tune, settings.nuts.get("target_accept", TARGET_ACCEPTS[0]))
+    draws, statistics = _run(target, settings, run)
+    while (better := _improved(run, target, settings, draws, statistics)) != run:
+        _log.info("Sampling again with %s.", better)
+        run = better
         draws, statistics = _run(target, settings, run)
-        while (better := _improved(run, target, settings, draws, statistics)) != run:
-            _log.info("Sampling again with %s.", better)
-            run = better
-            draws, statistics = _run(target, settings, run)
     attrs = {
+        "sampler": "NUTS",
         "inference_library": "nutpie",
         "inference_library_version": nutpie.__version__,
-        "sampling_time": time.perf_counter() - started,
         "tuning_steps": run.tune,
         "target_accept": run.target_accept,
         "thinning": run.thinning,
     }
 
-    def part(draws_of_chain: slice) -> RawDraws:
-        kept = {name: (("chain", "draw"), values[:, draws_of_chain]) for name, values in statistics.items()}
-        coords = {"chain": np.arange(settings.chains), "draw": np.arange(len(draws[0][draws_of_chain]))}
-        vector, normals = _unpacked(target, [chain[draws_of_chain] for chain in draws])
-        groups = {"sample_stats": xr.Dataset(kept, coords, attrs)}
-        variables = target.layout.unusual.variables(vector, settings.chains)
-        return RawDraws(settings.chains, vector[: plan.table.size], target.density, normals, variables, groups, attrs)
+    def part(span: slice) -> RawDraws:
+        kept = {name: values[:, span] for name, values in statistics.items()}
+        return target.raw_draws(table, *_unpacked(target, [chain[span] for chain in draws]), kept, attrs, lattice)
 
     result = part(slice(run.tune, None))
     result.warmup = part(slice(run.tune)) if settings.keeps_warmup else None
@@ -160,7 +146,7 @@ def _run(target: Target, settings: Settings, run: _Run) -> tuple[list[np.ndarray
     return [column.reshape(length, *shape)[kept] for column in columns], found
 
 
-def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     count = len(target.layout.fixed)
     vector = np.concatenate([chain[:, :count] for chain in chains]).T.copy()
     values = (
@@ -168,8 +154,4 @@ def _unpacked(target: Target, chains: list[np.ndarray]) -> tuple[np.ndarray, dic
         if target.normal_count
         else vector[:0]
     )
-    normals = {normal.name: values[span] for normal, span in target.normals.items()}
-    for normal, value in target.centred.items():
-        own = normals[normal.name]
-        own[:] = evaluate_in_blocks([value], normal.home, vector, lambda node, at: normals[node.name][at])[0]
-    return vector, normals
+    return vector, values

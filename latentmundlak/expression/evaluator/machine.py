@@ -155,7 +155,11 @@ class Machine:
             kind = ir.FunctionType(DOUBLE, [DOUBLE] * (2 if op == "pow" else 1))
             ir.GlobalVariable(module, kind.as_pointer(), f"{op}_address").initializer = ir.Function(module, kind, name)
         self.engine: Any = compiled(module)
-        self.run, self.log_density, self.store_draw = map(self._entry, (run, log_density, store_draw))
+        self.run, self.log_density, self.store_draw = (
+            self._entry(run),
+            self._entry(log_density),
+            self._entry(store_draw),
+        )
 
     def _entry(self, function: Callable[..., Value]) -> Entry:
         address, count = self.engine.get_function_address(function.__name__), function.__code__.co_argcount

@@ -39,7 +39,7 @@ def padded(size: int) -> int:
 
 def aligned(size: int, dtype: type = np.float64) -> np.ndarray:
     """An empty array that starts with a whole set of lanes. The machine may read one set past its end."""
-    memory = np.empty(size + 2 * LANES, dtype)
+    memory: np.ndarray = np.empty(size + 2 * LANES, dtype)
     start = -(memory.ctypes.data // 8) % LANES
     return memory[start : start + size]
 
