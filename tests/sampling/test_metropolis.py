@@ -8,6 +8,7 @@ from scipy import special, stats
 import latentmundlak as lm
 from latentmundlak.results import tree
 from latentmundlak.sampling import metropolis, proposal, rules
+from tests.sampling.test_explanation import explained
 
 QUIET = {"random_seed": 1, "progressbar": False, "compute_convergence_checks": False}
 GAPS = lm.bf("b ~ mi(gaps) + (1|g)") + lm.bf("gaps | mi() ~ 1")
@@ -133,7 +134,7 @@ def test_a_latent_mean_whose_sd_may_be_zero_is_left_to_nuts():
 
 def test_one_seed_gives_the_same_draws_on_any_number_of_cores():
     model = lm.Model(LATENT, families(), "bernoulli")
-    assert "integrated by quadrature" in set(model.explain()["treatment"])
+    assert "integrated by quadrature" in set(explained(model)["treatment"])
     first, second = (model.fit(500, cores=cores, **QUIET) for cores in (1, 2))
     assert first.posterior.attrs["sampler"] == metropolis.NAME
     assert dict(first.sample_stats.sizes) == {"chain": 4, "draw": 500}
