@@ -32,11 +32,12 @@ class Hazards:
     def _weighted(self, columns: np.ndarray) -> Node:
         """The sum of each period's column times its ratio."""
         reference = self.baseline.reference
-        own, others = data(columns[:, reference], self.unit), np.delete(columns, reference, axis=1).astype(float)
+        columns, unit = (columns[0], None) if (columns == columns[0]).all() else (columns, self.unit)
+        own, others = data(columns[..., reference], unit), np.delete(columns, reference, axis=-1).astype(float)
         positions = [ratio.position for ratio in self.ratios if isinstance(ratio, ParameterEntry)]
-        if len(positions) == len(self.ratios):
-            return own + Dot(others, np.array(positions), self.unit)
-        return own + add_all(data(c, self.unit) * ratio for c, ratio in zip(others.T, self.ratios, strict=True))
+        if unit and len(positions) == len(self.ratios):
+            return own + Dot(others, np.array(positions), unit)
+        return own + add_all(data(c, unit) * ratio for c, ratio in zip(others.T, self.ratios, strict=True))
 
     def cumulative(self, times: Range) -> Node:
         return self.rate * self._weighted(self.baseline.spent(times.low, times.high))
