@@ -39,7 +39,7 @@ def checks_table(fit: Fit, model: pm.Model) -> pd.DataFrame:
 
 
 def _prior_sensitivity(fit: Fit, model: pm.Model) -> Iterator[Finding]:
-    """Of the effects and the outcome's parameters, to all priors but the distributions of group effects."""
+    """Of the effects and the outcome's parameters, to all priors but those of group effects and generated terms."""
     effects = effect_draws(fit)
     quantities = [*zip(effect_names(fit, effects), (effect.draws for effect in effects), strict=True)]
     quantities += [(s.label, s.draws) for s in scalars_of(fit) if s.slot and s.slot.variable is fit.design.outcome]
@@ -63,7 +63,8 @@ def _power_scaled(values: np.ndarray, log_prior: np.ndarray) -> np.ndarray:
 def _log_prior(fit: Fit, model: pm.Model) -> xr.DataArray:
     """At the intercepts as they are sampled, to which their priors apply."""
     sampled, shown = prior_draws.as_sampled(fit), copy.copy(fit)
+    generated = {parameter.name for parameter in fit.table.parameters if parameter.slot.is_generated}
     shown.posterior = sampled[[name for name in scalar_names(fit) if not name.endswith(("_weights", "_weights_raw"))]]
-    densities = prior_draws.log_prior(model, shown).values()
+    densities = prior_draws.log_prior(model, shown).drop_vars(generated, errors="ignore").values()
     nothing = xr.DataArray(np.zeros((fit.chains, fit.size // fit.chains)), fit.coords)
     return sum((density.sum(set(density.dims) - {"chain", "draw"}) for density in densities), nothing)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from bambi import Family
+from formulae.terms import Intercept
 from formulae.terms.call_resolver import LazyVariable
 from formulae.transforms import Proportion
 
@@ -20,6 +21,7 @@ from latentmundlak.design.sample import Sample
 from latentmundlak.design.units import observed_rows
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import Lazy, column_names
+from latentmundlak.formula.terms import LinearSpec
 from latentmundlak.formula.variables import VariableSpec
 
 
@@ -38,6 +40,8 @@ def _with_baseline(coding: Coding, spec: VariableSpec, sample: Sample) -> Coding
     lazy, measured = spec.response.expression, measurements_of(spec, coding, sample)
     if spec.is_latent:
         raise error_at(lazy, f"{spec.name} has the cox family, which has no mean and no true value to impute.")
+    if isinstance(main := spec.response.main, LinearSpec) and not any(isinstance(t, Intercept) for t in main.common):
+        raise ModelError("The cox family needs its intercept, which is the level of the baseline hazard.")
     entries, exits, is_event = follow_up(measured)
     is_used = measured.observed & (measured.weights > 0) & np.isfinite(measured.weights + exits)
     if (is_early := is_used & is_event & (exits <= entries)).any():

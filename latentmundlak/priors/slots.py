@@ -28,6 +28,11 @@ class Slot:
     centres_latent: bool = True  # an intercept's prior applies at the means of me() and mi() terms too
 
     @property
+    def is_generated(self) -> bool:
+        """Its prior is part of a sub-model's construction, and is meant to shrink."""
+        return self.kind == "slope" and self.term is not None and self.term.prior_sd is not None
+
+    @property
     def key(self) -> str:
         """The name without its prefix."""
         return self.name.removeprefix(

@@ -34,6 +34,8 @@ def plot(
     values = {} if truth is None else truth_of(truth)
     if not isinstance(truth, pd.DataFrame):
         _check_names(values, kinds)
+    if {"within", "contextual"} <= values.keys():
+        values = {"between": values["within"] + values["contextual"], **values}
     shown = _default_panels(kinds, values) if quantities is None else chosen(quantities, kinds, "quantity")
     estimators = [wrapped(name, 28) for name in dict.fromkeys(table["estimator"])]
     headings = [wrapped(_TITLES.get(quantity, quantity), 28) for quantity in shown]

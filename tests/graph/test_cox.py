@@ -234,6 +234,7 @@ def test_the_end_of_follow_up_is_no_omitted_mean(effect):
         ("time | trunc(lb=entry) ~ x", {"entry": lambda d: d["entry"].mask(d.index == 3)}, "missing"),
         ("time | cens(status) ~ x", {"status": 1}, r"cens\(1 - event\)"),
         ("time | cens(status) ~ x", {}, "upper end"),
+        ("time ~ 0 + x", {}, "needs its intercept"),
         (lm.bf("time ~ x", "baseline ~ x"), {}, "takes no formula"),
         ("time ~ latent(end, gr=g, family='cox')", {}, "has no mean"),
     ],

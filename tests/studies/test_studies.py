@@ -68,7 +68,7 @@ def test_plot_draws_the_truth(comparison):
     figure = comparison.plot({"within": 1, "contextual": 3})
     figure.canvas.draw()
     dashed = [[line.get_xdata()[0] for line in axes.lines if line.get_linestyle() == "--"] for axes in figure.axes]
-    assert dashed == [[1], [3], []]
+    assert dashed == [[1], [3], [4], []]
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,7 @@ def _is_checked(parameter: Parameter) -> bool:
     """The other families' priors are their authors' choice."""
     slot = parameter.slot
     is_ours = slot.variable is not None and (slot.kind != "scalar" or slot.variable.coding.builtin is not None)
-    is_ridge = slot.term is not None and slot.term.prior_sd is not None  # it is meant to shrink
-    return is_ours and slot.is_default and not is_ridge and parameter.prior.name in _SCIPY
+    return is_ours and slot.is_default and not slot.is_generated and parameter.prior.name in _SCIPY
 
 
 def _at(method: str, parameter: Parameter, values: np.ndarray) -> np.ndarray:
