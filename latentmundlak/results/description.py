@@ -30,7 +30,7 @@ def description_table(design: Design, by: Any) -> pd.DataFrame:
     labels = table.columns.intersection(["categories", "share_of"])
     if table["categories"].isna().all():
         return table.drop(columns=labels)
-    return table.astype({"categories": "Int64"}).fillna({"share_of": ""})
+    return table.astype({"categories": "Int64", "share_of": "str"}).fillna({"share_of": ""})
 
 
 def _row(design: Design, name: str, key: GroupKey | None, coarsest_first: list[GroupKey]) -> dict[str, Any]:
