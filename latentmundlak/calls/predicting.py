@@ -72,6 +72,8 @@ def r2_score(fit: Fit, summary: bool) -> Any:
     """As in Bambi, the fitted values stay in the fit's posterior if it had none."""
     outcome, naming = fit.design.outcome, fit.table.naming
     parent, observed = naming.of(outcome.parent), observed_data(fit.table)
+    if outcome.coding.knots:
+        raise ModelError("r2_score() is refused: the cox family has no expected value. Compare fits with loo().")
     if outcome.coding.recording.has_limits and not fit.design.is_plain:
         raise ModelError(f"r2_score() is refused: {outcome.name} is censored or truncated. Compare fits with loo().")
     prediction = Prediction(fit, None, 0)

@@ -27,6 +27,8 @@ from latentmundlak.design.predictors import add_written_predictors
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.responses import Coding
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.series import attach_series, series_of
+from latentmundlak.design.series_checks import check_series_terms, check_traits
 from latentmundlak.design.weights import Stages
 from latentmundlak.formula.calls import specials
 from latentmundlak.formula.description import Description
@@ -53,8 +55,10 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
     check_special_terms(variables, sample)
     for variable in variables.values():
         checks.check_variable(variable, variables, sample, description.is_plain)
+    check_series_terms(variables, sample)
     for variable in variables.values():
         add_written_predictors(variable, sample, options.center_predictors)
+    check_traits(variables, sample)
     terms = Terms(variables, sample)
     add_all_means(terms)
     add_default_submodels(terms)
@@ -63,6 +67,7 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
     design = named_design(sample, variables, description)
     design.blocks = correlation_blocks(variables, description.rescor, sample)
     checks.check_correlated_weights(design)
+    attach_series(design, series_of(design))
     return design
 
 

@@ -43,10 +43,6 @@ def check_variable(variable: Variable, variables: dict[str, Variable], sample: S
         raise error_at(lazy, f"mi({spec.name}) needs a continuous, binary or categorical variable, not {family}.")
     if additions.residual_se is not None and coding.builtin not in ("gaussian", "t"):
         raise error_at(lazy, f"se() needs the gaussian or t family, but {spec.name} is {family}.")
-    if spec.own_lag and not (coding.is_gaussian and coding.family.link["mu"].name == "identity"):
-        raise spec.own_lag.place.error(
-            f"{spec.own_lag} needs a Gaussian {spec.name} with the identity link, neither censored nor truncated."
-        )
     for special in specials_about(variable, variables):
         if special.uses_latent_mean and not (spec.own_lag and special is spec.own_lag.x):
             check_latent_mean(variable, special, sample)
@@ -127,7 +123,7 @@ def _check_group_level(variable: Variable, linear: Linear, design: Design) -> No
         coarse += [term.name for term in terms if grouping.varies(term.observed(sample.all_rows)).any()]
     for special in (special for lazy in linear.expressions() for special in specials(lazy) if special.is_latent):
         key = design.variables[special.variable].spec.unit if special.kind in ("me", "mi") else None
-        if not (key := special.group if special.kind == "latent" else key) or not sample.nests(level, key):
+        if not (key := special.group if special.is_by_group else key) or not sample.nests(level, key):
             coarse.append(str(special))
     if coarse:
         raise ModelError(

@@ -61,6 +61,7 @@ class Term:
     is_mean_only: bool = False  # it is part of the latent mean, but not of the rows' predictor
     by_group: ByGroup | None = None  # if its columns are estimates, one per group
     mean_of: tuple[Term, GroupKey] | None = None  # if its columns are another term's observed group means
+    weights: np.ndarray | None = None  # of sampling, for its rows
 
     @property
     def width(self) -> int:
@@ -76,7 +77,7 @@ class Term:
 
     @cached_property
     def means(self) -> np.ndarray:
-        return np.asarray(self.plug_in.mean(axis=0))
+        return np.asarray(np.average(self.plug_in, axis=0, weights=self.weights))
 
     @property
     def special(self) -> Special | None:
@@ -106,6 +107,24 @@ class Term:
             self, plug_in=self.plug_in[:, columns], observed=lambda rows: self.observed(rows)[:, columns], levels=levels
         )
 
+    def without(self, place: int) -> Term:
+        """What multiplies one of its expressions, which has a single column."""
+        assert self.layout is not None
+        lazy, layout = self.expressions[place], self.layout
+        if has_latent(lazy):
+            axis = [factor.expression is lazy for factor in self.factors].index(True)
+            return replace(
+                self, factors=self.factors[:axis] + self.factors[axis + 1 :], layout=layout.squeeze(1 + axis)
+            )
+        others = [part for index, part in enumerate(self.source.components) if index != place]
+        known = [part for part in others if not has_latent(expression_of(part))]
+
+        def observed(rows: Rows) -> np.ndarray:
+            values = [_component_columns(part, rows, is_training=False) for part in known]
+            return np.asarray(reduce(get_interaction_matrix, values, np.ones((rows.size, 1))))
+
+        return replace(self, observed=observed)
+
     def group_means(self, group: GroupKey, training: Rows) -> Term:
         """The term's `between()`."""
 
@@ -116,7 +135,14 @@ class Term:
         name = f"between({self.name}, gr={':'.join(group)})"
         columns = observed(training)
         return Term(
-            name, "numeric", columns, observed, self.levels, expressions=self.expressions, mean_of=(self, group)
+            name,
+            "numeric",
+            columns,
+            observed,
+            self.levels,
+            expressions=self.expressions,
+            mean_of=(self, group),
+            weights=training.weights,
         )
 
 
@@ -225,7 +251,8 @@ def _term(source: FormulaeTerm, training: Rows) -> Term:
     )
     kinds = [component.kind for component in components]
     levels = _levels(source, plug_in.shape[1], training.sample)
-    return Term(source.name, kind, plug_in, observed, levels, factors, layout, expressions, kinds, source)
+    term = Term(source.name, kind, plug_in, observed, levels, factors, layout, expressions, kinds, source)
+    return replace(term, weights=training.weights)
 
 
 def _component_columns(component: Any, rows: Rows, is_training: bool) -> np.ndarray:

@@ -79,7 +79,7 @@ def _labelled_blocks(variables: dict[str, Variable]) -> list[Block]:
     return list(blocks.values())
 
 
-def _in_causal_order(chosen: list[Variable], variables: dict[str, Variable]) -> list[Variable]:
+def in_causal_order(chosen: list[Variable], variables: dict[str, Variable]) -> list[Variable]:
     """Each variable after those that its predictors use. The outcome comes late, to be scored given the others."""
     depth = {v: sum(v in dependants(other, variables) for other in variables.values()) for v in chosen}
     return sorted(chosen, key=lambda variable: (depth[variable], variable.spec.is_outcome))
@@ -91,21 +91,21 @@ def _residual_block(variables: dict[str, Variable]) -> Block:
         raise ModelError("set_rescor(True) needs at least two responses.")
     for variable in written:
         spec = variable.spec
-        if not variable.coding.is_gaussian or spec.additions.subset is not None or spec.level or spec.own_lag:
+        if not variable.coding.is_gaussian or spec.additions.subset is not None or spec.level:
             raise ModelError(
-                f"set_rescor(True) needs Gaussian responses on the same rows, without subset(), censoring or an "
-                f"autoregression, and {variable.name} ({variable.coding.family.name}) is not one."
+                f"set_rescor(True) needs Gaussian responses on the same rows, without subset() or censoring, "
+                f"and {variable.name} ({variable.coding.family.name}) is not one."
             )
     return Block(
-        "rescor", None, [Member(v.name, v, rank=written.index(v)) for v in _in_causal_order(written, variables)]
+        "rescor", None, [Member(v.name, v, rank=written.index(v)) for v in in_causal_order(written, variables)]
     )
 
 
 def _latent_blocks(variables: dict[str, Variable], taken: set[GroupTerm | Variable]) -> list[Block]:
     """Latent variables on one unit correlate, unless one regresses on the other there."""
     by_unit: dict[GroupKey | None, list[tuple[Variable, Member]]] = defaultdict(list)
-    latent = [variable for variable in variables.values() if variable.spec.is_correlated and not variable.spec.own_lag]
-    for variable in _in_causal_order(latent, variables):
+    latent = [variable for variable in variables.values() if variable.spec.is_correlated]
+    for variable in in_causal_order(latent, variables):
         if variable.coding.is_gaussian and variable not in taken and not variable.spec.is_outcome:
             by_unit[variable.spec.unit].append((variable, Member(variable.name, variable)))
         linear = variable.predictors[variable.parent]

@@ -27,8 +27,8 @@ def add_default_submodels(terms: Terms) -> None:
 
 def add_true_means(terms: Terms) -> None:
     for variable in terms.variables.values():
-        for group in terms.sample.finest_first(variable.spec.mean_groups):
-            if group not in variable.spec.adjusted and not variable.spec.own_lag:
+        for group in terms.sample.finest_first(variable.spec.centred_groups):
+            if group not in variable.spec.adjusted:
                 _add_true_mean(variable, group, terms)
 
 
@@ -76,7 +76,7 @@ def _true_mean(
     is_design = np.repeat([level.is_design(origin, given) for origin in varying], widths)
     is_estimated = ~np.repeat([_has_latent_mean(terms[origin], group, terms) for origin in varying], widths)
     means, informants = CovariateMeans(level, wanted, is_design, given), []
-    if variable.submodel is None:
+    if variable.submodel is None and group in variable.spec.mean_groups:
         sources = level.whole.net_within(wanted[:, is_estimated & ~is_design], wanted[:, is_design])
         target, written = level.seen.net_within(level.target, wanted), np.hstack([given[:, :1], level.of(constant)])
         found = Informants(level, sources, written, target, is_freed=False)
@@ -86,7 +86,7 @@ def _true_mean(
 
 def _has_latent_mean(term: Term, group: GroupKey, terms: Terms) -> bool:
     other = terms.variables.get(str(term.expressions[0])) if len(term.expressions) == 1 else None
-    return other is not None and any(terms.sample.nests(group, key) for key in other.spec.mean_groups)
+    return other is not None and any(terms.sample.nests(group, key) for key in other.spec.centred_groups)
 
 
 def _add_latent_parts(variable: Variable, origin: Written, group: GroupKey, terms: Terms) -> bool:
@@ -103,7 +103,7 @@ def _add_latent_parts(variable: Variable, origin: Written, group: GroupKey, term
         if special.kind in ("within", "lag") and special.group and terms.sample.nests(special.group, group):
             continue  # a deviation averages zero
         other = terms.variables[special.x.variable if special.kind == "lag" else special.variable]
-        if special.kind == "lag" or other.spec.own_lag or not other.coding.predicts_mean:
+        if special.kind == "lag" or not other.coding.predicts_mean:
             raise _refusal(variable, group, f"the mean of {special} in each group is not known")
         if group not in other.spec.adjusted:
             _add_true_mean(other, group, terms)
@@ -112,7 +112,7 @@ def _add_latent_parts(variable: Variable, origin: Written, group: GroupKey, term
 
 def _is_inside(special: Special, group: GroupKey, terms: Terms) -> bool:
     """Whether the term takes several values in a group. Those of a crossed level are no part of its mean."""
-    own = special.group if special.kind == "latent" else None
+    own = special.group if special.is_by_group else None
     own = terms.variables[special.variable].spec.unit if special.kind in ("me", "mi") else own
     return own is None or (terms.sample.nests(own, group) and not terms.sample.nests(group, own))
 

@@ -1,4 +1,4 @@
-"""Refuses group means and lags that the data cannot identify."""
+"""Refuses group means that the data cannot identify."""
 
 import itertools
 
@@ -30,8 +30,6 @@ def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
         for special in own:
             if special.kind in ("between", "within") and not special.latent:
                 _check_one_centring(special, own, sample)
-            if special.kind == "lag" and special.is_latent:
-                _check_latent_lag(special, variable, variables[special.x.variable], sample)
 
 
 def _check_spellings(variables: dict[str, Variable], written: list[Special]) -> None:
@@ -73,17 +71,6 @@ def _check_one_centring(observed: Special, others: list[Special], sample: Sample
                 f"{observed} beside {other} mixes observed and latent centring, which estimates neither effect. "
                 f"Write {observed.x} or within({observed.x}, gr={group}, latent=True) beside the latent mean."
             )
-
-
-def _check_latent_lag(lag: Special, user: Variable, lagged: Variable, sample: Sample) -> None:
-    assert lag.group is not None
-    if lagged is user and sample.grouping(lag.group).counts.max() < 3:
-        raise lag.place.error(f"{lag} is not identified: it needs groups with at least three occasions.")
-    if lagged is not user and (lagged.spec.own_lag or not lagged.coding.is_gaussian):
-        raise lag.place.error(
-            f"{lag} is not supported: the latent-centred lag of another variable needs that variable to be Gaussian "
-            f"and to have no autoregression of its own. lag({lagged.name}, ...) with dropna=True conditions on it."
-        )
 
 
 def check_latent_mean(variable: Variable, special: Special, sample: Sample) -> None:

@@ -1,4 +1,4 @@
-"""Finds each row's latest earlier value in its group."""
+"""Looks at other rows of a row's group: the latest earlier one, and the first."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Protocol, Self
 import numpy as np
 import pandas as pd
 
-from latentmundlak.design.frame import as_numbers
 from latentmundlak.design.names import error_at
-from latentmundlak.errors import listing
+from latentmundlak.design.occasions import check_one_row_each, events_of
+from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import Lazy, Special, column_names, exact_text
+from latentmundlak.spec.series import Clock
 
 
 class Sample(Protocol):
@@ -40,74 +41,70 @@ class Sample(Protocol):
 
 def previous_values(sample: Sample, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
     """New rows look at the training rows too."""
-    sample.require(_keys(lag))
-    histories = [history for part in dict.fromkeys([sample.training, sample]) if (history := _history(part, lag, x))]
+    values, past, now = _known_values(sample, lag, x)
+    sources, gaps = latest_before(now, past)
+    return np.where(sources[:, None] < 0, 0, values[sources]), gaps
+
+
+def first_values(sample: Sample, first: Special) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's group's earliest value, and whether it is the row's own. A fitted group keeps its fitted one."""
+    values, past, now = _known_values(sample, first, first.x)
+    earliest = past.sort_values(["part", "time"]).drop_duplicates("group").reset_index().set_index("group")
+    found = earliest.reindex(now["group"])
+    sources = found["index"].fillna(-1).to_numpy(int)
+    return np.where(sources[:, None] < 0, np.nan, values[sources]), found["time"].to_numpy() == now["time"].to_numpy()
+
+
+def occasions(sample: Sample, clock: Clock) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The group and step of the sample's rows, and of the training rows."""
+    sample.require(_keys(clock))
+    own, training = _events(sample, [sample, sample.training], clock)
+    return own, training
+
+
+def latest_before(now: pd.DataFrame, past: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """The place of each row's latest earlier one (the last of equals) and the steps since, or else -1 and inf."""
+    past = past[["group", "time"]].assign(source=np.arange(len(past)), since=past["time"])
+    now = now[["group", "time"]].assign(place=np.arange(len(now)))
+    sides = (side.dropna().sort_values("time", kind="stable") for side in (now, past))
+    found = pd.merge_asof(*sides, on="time", by="group", allow_exact_matches=False).dropna()
+    sources, gaps = np.full(len(now), -1), np.full(len(now), np.inf)
+    sources[found["place"]], gaps[found["place"]] = found["source"], found["time"] - found["since"]
+    return sources, gaps
+
+
+def _keys(clock: Clock) -> list[str]:
+    return [*clock.group, clock.time]
+
+
+def _known_values(sample: Sample, term: Special, x: Lazy) -> tuple[np.ndarray, pd.DataFrame, pd.DataFrame]:
+    """The values of `x`, their occasions, and the occasions of the sample's rows."""
+    sample.require(_keys(term.clock))
+    histories = [found for part in dict.fromkeys([sample.training, sample]) if (found := _history(part, term, x))]
     if not histories:
-        raise error_at(lag, f"{x} is missing in every row that has a group and a time.")
-    events = _events([sample, *histories], lag)
-    now, past = events[: sample.size].dropna(), events[sample.size :].reset_index(drop=True)
-    past = past.assign(source=past.index, since=past["time"]).sort_values("time", kind="stable")
-    found = pd.merge_asof(
-        now.reset_index().sort_values("time"), past, on="time", by="group", allow_exact_matches=False
-    ).dropna()
-    values = np.vstack([history.dummies(x) for history in histories])
-    columns, gaps = np.zeros((sample.size, values.shape[1])), np.full(sample.size, np.inf)
-    columns[found["index"]] = values[found["source"].astype(int)]
-    gaps[found["index"]] = found["time"] - found["since"]
-    return columns, gaps
+        raise error_at(term, f"{x} is missing in every row that has a group and a time.")
+    try:
+        now, *past = _events(sample, [sample, *histories], term.clock, only_orders=term.kind == "first")
+    except ModelError as error:
+        raise error_at(term, str(error)) from None
+    past = [events.assign(part=part) for part, events in enumerate(past)]
+    return np.vstack([history.dummies(x) for history in histories]), pd.concat(past, ignore_index=True), now
 
 
-def _keys(lag: Special) -> list[str]:
-    assert lag.group is not None and lag.time is not None
-    return [*lag.group, lag.time]
+def _events(sample: Sample, parts: list[Sample], clock: Clock, only_orders: bool = False) -> list[pd.DataFrame]:
+    whole = [own.uncut for own in dict.fromkeys([sample.training, sample])]
+    events = events_of([*whole, *(part.frame for part in parts)], clock, only_orders)
+    check_one_row_each(events[0], whole[0], clock)
+    return events[len(whole) :]
 
 
-def _events(samples: list[Sample], lag: Special) -> pd.DataFrame:
-    """The group and time of every row of the samples."""
-    group = _keys(lag)[:-1]
-    labels = pd.concat([sample.frame[group].astype(object) for sample in samples], ignore_index=True)
-    codes = labels.groupby(group, sort=False, dropna=False).ngroup()
-    return pd.DataFrame({"group": codes, "time": np.concatenate([_times(sample, lag) for sample in samples])})
-
-
-def _history(sample: Sample, lag: Special, x: Lazy) -> Sample | None:
+def _history(sample: Sample, term: Special, x: Lazy) -> Sample | None:
     """The rows in which `x` and its time are known."""
-    names = [name for name in (*_keys(lag), *column_names(x)) if name in sample.training.frame.columns]
+    names = [name for name in (*_keys(term.clock), *column_names(x)) if name in sample.training.frame.columns]
 
     def history() -> Sample | None:
         if not set(names) <= set(sample.uncut.columns) or (known := sample.uncut.dropna(subset=names)).empty:
             return None
-        if not sample.is_new:
-            _check_one_row_each(sample.uncut[_keys(lag)], lag)
-        return sample.of_frame(known, _history(sample.training, lag, x) if sample.is_new else None)
+        return sample.of_frame(known, _history(sample.training, term, x) if sample.is_new else None)
 
-    return sample.cached(("history", *_keys(lag), exact_text(x)), history)
-
-
-def _check_one_row_each(occasions: pd.DataFrame, lag: Special) -> None:
-    repeats = (occasions.duplicated(keep=False) & occasions.notna().all(axis=1)).to_numpy()
-    if repeats.any():
-        raise error_at(
-            lag,
-            f"{lag} needs one row per group and time, but rows {listing(occasions.index[repeats])} repeat "
-            f"one, first {listing(occasions[repeats].iloc[0])}. Remove or average them.",
-        )
-
-
-def _times(sample: Sample, lag: Special) -> np.ndarray:
-    column, what = sample.frame[lag.time], f"The time {lag.time!r} of {lag}"
-    if column.dtype.kind in "mM":
-        raise error_at(lag, f"{what} holds dates. Number the occasions, or name the step, as with .dt.to_period('M').")
-    if (step := _period(column)) != _period(sample.training.frame[lag.time]):
-        raise error_at(lag, f"{what} must count in the same steps as in the training data.")
-    if step is not None:
-        return np.append(column.cat.categories.asi8, np.nan)[column.cat.codes]
-    times = as_numbers(column, what, sample.size)
-    if (is_odd := times % 1 > 0).any():
-        raise error_at(lag, f"{what} must count whole steps; it does not in rows {sample.row_labels(is_odd)}.")
-    return times
-
-
-def _period(column: pd.Series) -> str | None:
-    levels = getattr(column.dtype, "categories", None)
-    return levels.freqstr if isinstance(levels, pd.PeriodIndex) else None
+    return sample.cached(("history", *_keys(term.clock), exact_text(x)), history)

@@ -36,7 +36,7 @@ def complete_rows(sample: Sample, variables: dict[str, VariableSpec], dropna: bo
         if is_first.any() and not dropna:
             raise lag.place.error(
                 f"{lag} has no value in {is_first.sum()} rows ({sample.row_labels(is_first)}): nothing was observed "
-                "one step earlier. lag(within(x, gr=g, latent=True), ...) keeps them. dropna=True leaves them out, "
+                "one step earlier. latent=True in lag() keeps them. dropna=True leaves them out, "
                 "but an observed lag also takes up the groups' stable differences."
             )
         is_complete &= ~is_first
@@ -126,7 +126,7 @@ def _columns_in(lazy: Lazy, needed: np.ndarray | bool) -> Iterator[Need]:
             yield lazy, lazy.idx, needed
         if lazy.size is not None:
             yield from _columns_in(lazy.size, True)
-        if lazy.is_latent or lazy.kind == "lag":
+        if lazy.is_latent or lazy.kind in ("lag", "first"):
             return
         needed = True  # a group's mean takes all its rows
     for operand in operands(lazy):

@@ -45,7 +45,7 @@ _R_HINTS = {
     "relevel": "T(x, ref='level')",
     "interaction": "a:b",
     "gr": "the grouping factor alone, as in (1|g)",
-    "ar": "lag(within(y, gr=g, latent=True), gr=g, time=t), which lags the outcome and not its residual",
+    **dict.fromkeys(["arma", "ma", "unstr", "cosy"], "ar(time=t, gr=g) or (1|g); residuals have no other structure"),
     "pmax": "np.maximum(a, b)",
     "pmin": "np.minimum(a, b)",
     **{name: f"np.{name}(x)" for name in ("round", "floor", "sign", "median")},

@@ -9,7 +9,9 @@ from scipy import special as scipy_special
 from latentmundlak.design.groups import Grouping
 from latentmundlak.design.records import Variable
 from latentmundlak.design.sample import Sample
-from latentmundlak.formula.calls import Special
+from latentmundlak.formula.calls import TRAITS, Special
+
+_PRIOR_ROWS = 5
 
 
 def plug_in(special: Special, variables: dict[str, Variable], sample: Sample) -> Any:
@@ -19,10 +21,13 @@ def plug_in(special: Special, variables: dict[str, Variable], sample: Sample) ->
         is_known = gaps == 1
         if not is_known.any():
             raise special.place.error(
-                f"No two rows of a group are one step apart in {special.time!r}. Number the occasions 1, 2, 3, ..."
+                f"No two rows of a group are one step apart in {special.time!r}. Number the occasions 1, 2, 3, ..., "
+                "or give their usual distance as step=."
             )
         return pd.Series(np.where(is_known, deviations - deviations[is_known].mean(), 0))
     variable = variables[special.variable]
+    if special.kind in TRAITS:
+        return pd.Series(_traits(variable, special, sample))
     if special.kind == "latent":
         return pd.Series(_group_means(variable, special, sample, special.scale))
     if special.kind == "within":
@@ -33,6 +38,21 @@ def plug_in(special: Special, variables: dict[str, Variable], sample: Sample) ->
         codes = _on_rows(measured.primary.astype(int), variable, sample)
         return pd.Series(pd.Categorical.from_codes(codes, coding.levels, ordered=True))
     return pd.Series(_row_values(variable, sample))
+
+
+def _traits(variable: Variable, special: Special, sample: Sample) -> np.ndarray:
+    """Each group's own slope or log sd, with a few rows' worth of the common one."""
+    assert special.group is not None
+    grouping, values = sample.grouping(special.group), _row_values(variable, sample)
+    y = values - grouping.means(values)[grouping.codes]
+    x = np.ones(sample.size)
+    if special.term is not None:
+        x = np.nan_to_num(sample.dummies(special.term)[:, 0])
+        x = x - grouping.means(x)[grouping.codes]
+    products = (y * y, x * x) if special.term is None else (x * y, x * x)
+    above, below = (np.bincount(grouping.codes, part) + _PRIOR_ROWS * part.mean() for part in products)
+    ratios = above / np.where(below > 0, below, 1)
+    return np.asarray((np.log(ratios) / 2 if special.term is None else ratios)[grouping.codes])
 
 
 def _on_rows(values: np.ndarray, variable: Variable, sample: Sample) -> np.ndarray:

@@ -16,7 +16,7 @@ from latentmundlak.formula.calls import GroupKey, Lazy
 from latentmundlak.formula.variables import VariableSpec
 from latentmundlak.spec.model import SubModel, TrueMean
 from latentmundlak.spec.series import Series
-from latentmundlak.spec.terms import Origin
+from latentmundlak.spec.terms import Origin, Written
 
 
 @dataclass(eq=False)
@@ -98,6 +98,21 @@ class Variable:
         """The parameters of its family and of its series that have no formula."""
         return [name for name in (*self.family_parameters, *self.series_priors) if name not in self.predictors]
 
+    @property
+    def main(self) -> Linear:
+        """The predictor of a variable that is known to have a linear one."""
+        linear = self.predictors[self.parent]
+        assert isinstance(linear, Linear)
+        return linear
+
+    def places(self) -> list[Written]:
+        """Of that predictor's terms, and then of its group effects."""
+        terms = [Written(self.name, self.parent, place) for place in range(len(self.main.terms))]
+        return terms + [Written(self.name, self.parent, place, True) for place in range(len(self.main.effects))]
+
+    def term_at(self, place: Written) -> Term:
+        return self.main.effects[place.place].term if place.is_effect else self.main.terms[place.place]
+
     def linear_predictors(self) -> Iterator[tuple[str, Linear]]:
         return ((name, p) for name, p in self.predictors.items() if isinstance(p, Linear))
 
@@ -171,6 +186,7 @@ class Design:
     variables: dict[str, Variable]  # the outcome first
     blocks: list[Block]
     is_plain: bool  # Bambi would accept the formula
+    series: tuple[Series, ...] = ()
 
     @property
     def outcome(self) -> Variable:
@@ -183,11 +199,8 @@ class Design:
         """Every grouping that has effects or latent values."""
         keys = [effect.group for _, _, linear in self.linear_predictors() for effect in linear.effects]
         for spec in (variable.spec for variable in self.variables.values()):
-            keys += [
-                *spec.mean_groups,
-                *filter(None, [spec.unit, spec.counted_by, spec.own_lag.group if spec.own_lag else None]),
-            ]
-        return list(dict.fromkeys(keys))
+            keys += [*spec.mean_groups, *filter(None, [spec.unit, spec.counted_by]), *spec.centred_groups]
+        return list(dict.fromkeys([*keys, *(series.clock.group for series in self.series)]))
 
     def columns(self) -> list[str]:
         """The columns of the data that the model reads."""

@@ -13,7 +13,7 @@ from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.frame import as_levels, as_numbers
 from latentmundlak.design.groups import Grouping
-from latentmundlak.design.lags import previous_values
+from latentmundlak.design.lags import first_values, previous_values
 from latentmundlak.design.names import check_no_r_vector, error_at
 from latentmundlak.design.weights import Stages, total_weights
 from latentmundlak.errors import ModelError, listing, near_miss
@@ -181,6 +181,8 @@ class Sample:
             if special.kind == "lag":
                 columns, gaps = self.previous(special, special.x)
                 columns = np.where(gaps[:, None] == 1, columns, np.nan)
+            elif special.kind == "first":
+                columns = first_values(self, special)[0]
             else:
                 assert special.group is not None
                 means = self.group_means(special.group, exact_text(special.x), lambda s: s.dummies(special.x))
@@ -193,7 +195,7 @@ class Sample:
 
     def previous(self, lag: Special, x: Lazy) -> tuple[np.ndarray, np.ndarray]:
         """The latest earlier value of `x` in each row's group, and how many time steps ago. With none: 0 and inf."""
-        return self.cached(("previous", lag.group, lag.time, exact_text(x)), lambda: previous_values(self, lag, x))
+        return self.cached(("previous", lag.clock, exact_text(x)), lambda: previous_values(self, lag, x))
 
 
 def _no_plug_in(special: Special) -> Any:
@@ -228,6 +230,10 @@ class Rows:
         if isinstance(key, Special) or not isinstance(picked.dtype, pd.CategoricalDtype):
             return picked  # an imputed category may take any level, whichever these rows show
         return pd.Series(as_levels(picked), name=values.name)
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        return None if self.sample.weights is None else self.pick(self.sample.weights)
 
     def pick(self, values: np.ndarray) -> np.ndarray:
         """These rows of an array over all the sample's rows."""

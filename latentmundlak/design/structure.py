@@ -20,6 +20,7 @@ from latentmundlak.design.predictors import add_written_predictors
 from latentmundlak.design.records import Block, Design, GroupTerm, Member, Variable
 from latentmundlak.design.responses import Coding
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.series import attach_series
 from latentmundlak.design.weights import Stages
 from latentmundlak.formula.calls import parts
 from latentmundlak.formula.description import Description
@@ -53,6 +54,7 @@ def structure_of(design: Design) -> Structure:
             for name, variable in design.variables.items()
         },
         correlations=tuple(_correlation(block, design) for block in design.blocks),
+        series=design.series,
     )
 
 
@@ -82,6 +84,7 @@ def design_from(
             terms.add_true_mean(variable, group, true_mean)
     design = named_design(sample, variables, description)
     design.blocks = [_block(correlation, variables) for correlation in structure.correlations]
+    attach_series(design, structure.series)
     return design
 
 

@@ -20,8 +20,8 @@ def uses(variable: Variable, other: Variable) -> list[Lazy]:
     found, pending = [], variable.expressions()
     while pending:
         part = pending.pop()
-        if isinstance(part, Special) and (part.is_latent or part.kind == "lag"):
-            found += [part] if part.kind != "lag" and part.variable == other.name else []
+        if isinstance(part, Special) and (part.is_latent or part.kind in ("lag", "first")):
+            found += [part] if part.kind not in ("lag", "first") and part.variable == other.name else []
         elif isinstance(part, LazyVariable) and part.name in own_columns and part.name not in variable.predictors:
             found.append(part)
         else:

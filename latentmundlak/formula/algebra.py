@@ -49,12 +49,13 @@ def linear_spec(tree: Syntax, shadowed: frozenset[str]) -> LinearSpec:
         for effect, term in zip(effects, model.group_terms, strict=True)
     ]
     is_request = [
-        any(getattr(lazy, "kind", "") == ALL_MEANS for lazy in expressions_of(t)[:1]) and len(t.components) == 1
+        any(getattr(lazy, "kind", "") in (ALL_MEANS, "ar") for lazy in expressions_of(t)[:1]) and len(t.components) == 1
         for t in model.common_terms
     ]
     common = [term for term, asks in zip(model.common_terms, is_request, strict=True) if not asks]
     requests = [expressions_of(term)[0] for term in itertools.compress(model.common_terms, is_request)]
-    return LinearSpec(tuple(_separated(common)), tuple(group), tuple(requests))
+    means, ar = (tuple(request for request in requests if request.kind == kind) for kind in (ALL_MEANS, "ar"))
+    return LinearSpec(tuple(_separated(common)), tuple(group), means, ar)
 
 
 def _one_call_each(call: Syntax, shadowed: frozenset[str]) -> list[Syntax]:

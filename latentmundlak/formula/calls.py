@@ -9,6 +9,7 @@ from typing import Any
 from formulae.terms.call_resolver import LazyCall, LazyOperator, LazyValue, LazyVariable
 
 from latentmundlak.formula.syntax import Place
+from latentmundlak.spec.series import Clock
 from latentmundlak.spec.terms import GroupKey
 
 type Lazy = Any  # formulae's lazy classes share no base
@@ -17,10 +18,14 @@ type Lazy = Any  # formulae's lazy classes share no base
 SIGNATURES = {
     "between": (("x", "gr"), 2),
     "within": (("x", "gr", "latent"), 2),
-    "latent": (("x", "gr", "family", "scale", "trials", "adjusted", "size"), 2),
+    "latent": (("x", "gr", "family", "scale", "trials", "adjusted", "size", "time", "step"), 2),
     "me": (("x", "se", "gr"), 2),
     "mi": (("x", "idx", "gr"), 1),
-    "lag": (("x", "gr", "time"), 3),
+    "lag": (("x", "gr", "time", "latent", "step"), 3),
+    "first": (("x", "gr", "time"), 3),
+    "ar": (("time", "gr", "p", "cov", "step"), 2),
+    "latent_sd": (("x", "gr"), 2),
+    "latent_slope": (("x", "term", "gr"), 3),
 }
 SPECIAL_NAMES = frozenset(SIGNATURES)
 LISTING_KINDS = ("between", "within", "latent")  # these take a list of terms
@@ -38,6 +43,8 @@ class Special:
     group: GroupKey | None = None
     se: Lazy | None = None
     time: str | None = None
+    step: str | float | None = None
+    term: Lazy | None = None  # whose slope it is
     idx: str | None = None
     trials: Lazy | None = None
     size: Lazy | None = None
@@ -52,7 +59,8 @@ class Special:
         return self.spelt(str)
 
     def spelt(self, spell: Any) -> str:
-        positional = [spell(part) for part in (self.x, self.se) if part is not None]
+        x = self.x.x if self.kind == "lag" and "latent=True" in self.options else self.x
+        positional = [spell(part) for part in (x, self.se, self.term) if part is not None]
         group = [f"gr={':'.join(self.group)}"] if self.group else []
         return (
             f"{'between' if self.kind == ALL_MEANS else self.kind}({', '.join([*positional, *group, *self.options])})"
@@ -67,7 +75,16 @@ class Special:
         """Whether the term's value is unknown, unlike a function of the data."""
         if self.kind == "lag":
             return has_latent(self.x)
-        return self.latent or self.kind in ("latent", "me", "mi")
+        return self.latent or self.is_by_group or self.kind in ("me", "mi")
+
+    @property
+    def is_latent_lag(self) -> bool:
+        return self.kind == "lag" and self.is_latent
+
+    @property
+    def clock(self) -> Clock:
+        assert self.group is not None and self.time is not None
+        return Clock(self.group, self.time, self.step)
 
     @property
     def is_by_group(self) -> bool:

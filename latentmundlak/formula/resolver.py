@@ -77,27 +77,41 @@ class LazyResolver(CallResolver):
             if "x" not in named:
                 return Special(ALL_MEANS, None, place_of(tree), group_key(named["gr"]))
         given = bound_arguments(tree, *SIGNATURES[kind], synonyms={"sdx": "se"})
-        fields: dict[str, Any] = {}
+        fields: dict[str, Any] = {"x": None}
         options = []
         for key in SIGNATURES[kind][0]:
             if key in given:
                 fields["group" if key == "gr" else key] = value = self._argument(kind, key, given[key])
-                if key not in ("x", "se", "gr") and value is not False:
-                    options.append(f"{key}={value!r}" if key in ("family", "scale") else f"{key}={value}")
+                if key not in ("x", "se", "gr", "term") and value is not False:
+                    options.append(f"{key}={value!r}" if key in ("family", "scale", "step") else f"{key}={value}")
+        if kind == "lag" and fields.pop("latent", False):
+            centring = {"group": fields["group"], "latent": True, "options": ("latent=True",)}
+            fields["x"] = Special("within", fields["x"], place_of(tree), **centring)
+            _check_nesting(fields["x"])
+        if fields.pop("p", 1) != 1:
+            raise place_of(tree).error("ar() has the order p=1 only.")
+        fields.pop("cov", None)  # the first residual is stationary either way
+        if "step" in fields and "time" not in fields:
+            raise place_of(tree).error(f"step= of {kind}() needs time=.")
         special = Special(kind, place=place_of(tree), options=tuple(options), **fields)
-        _check_nesting(special)
+        if kind != "ar":
+            _check_nesting(special)
         return special
 
     def _argument(self, kind: str, key: str, tree: Syntax) -> Any:
-        if key in ("x", "se", "trials", "size"):
+        if key in ("x", "se", "trials", "size", "term"):
             return tree.accept(self)
         if key == "gr":
             return group_key(tree)
         if key in ("time", "idx"):
             return column_name(tree, f"{key}=")
-        if key in ("latent", "adjusted"):
+        if key in ("latent", "adjusted", "cov"):
             return truth_value(tree, key)
         value = tree.value if isinstance(tree, expr.Literal) else None
+        if key == "p" or (key == "step" and type(value) in (int, float) and value):
+            return value
+        if key == "step" and not isinstance(value, str):
+            raise place_of(tree).error("step= takes a duration in quotes, such as '3h', or a positive number.")
         if not isinstance(value, str):
             raise place_of(tree).error(f"{key}= of {kind}() takes a name in quotes.")
         if key == "scale" and value not in SCALES:

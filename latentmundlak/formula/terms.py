@@ -44,11 +44,12 @@ class LinearSpec:
     common: tuple[FormulaeTerm, ...]
     group: tuple[GroupTermSpec, ...]
     all_means: tuple[Special, ...] = ()  # each between(gr=), whose terms only the data can tell
+    ar: tuple[Special, ...] = ()  # each ar(), which has no column
 
     def expressions(self) -> list[Lazy]:
         """The components of every term, apart from the grouping factors."""
         terms = [*self.common, *(term.expression for term in self.group)]
-        return [*(lazy for term in terms for lazy in expressions_of(term)), *self.all_means]
+        return [*(lazy for term in terms for lazy in expressions_of(term)), *self.all_means, *self.ar]
 
     def factors(self) -> list[Lazy]:
         return [lazy for term in self.group for lazy in expressions_of(term.factor)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from formulae.terms.call_resolver import LazyValue
 
 from latentmundlak.errors import ModelError
-from latentmundlak.formula.calls import GroupKey, Lazy, Special, exact_text
+from latentmundlak.formula.calls import TRAITS, GroupKey, Lazy, Special, exact_text
 from latentmundlak.formula.description import Additions, Description, ResponseSpec
 from latentmundlak.formula.terms import single_term
 
@@ -23,6 +23,7 @@ class VariableSpec:
     adjusted: frozenset[GroupKey] = frozenset()  # where that mean holds at the covariates' grand means
     sizes: tuple[tuple[GroupKey, Lazy], ...] = ()  # where it is the mean of so many members
     is_centred: bool = False  # its deviation from a latent mean enters a predictor
+    has_traits: bool = False  # its groups' sds or slopes enter a predictor
     own_lag: Special | None = None  # its latent-centred autoregression
     is_correlated: bool = False  # with the other such variables on its unit
     is_me: bool = False  # brms addresses its priors as meanme and sdme
@@ -41,6 +42,10 @@ class VariableSpec:
         return self.unit or self.counted_by
 
     @property
+    def latent_lags(self) -> list[Special]:
+        return [special for special in self.response.specials() if special.is_latent_lag]
+
+    @property
     def centred_groups(self) -> tuple[GroupKey, ...]:
         """Where its latent mean is used, be it only to centre its own lag."""
         own = self.own_lag.group if self.own_lag else None
@@ -48,7 +53,7 @@ class VariableSpec:
 
     @property
     def is_latent(self) -> bool:
-        return self.has_true_value or bool(self.mean_groups)
+        return self.has_true_value or self.has_traits or bool(self.mean_groups)
 
     @property
     def allows_gaps(self) -> bool:
@@ -72,6 +77,9 @@ def variables_of(description: Description) -> dict[str, VariableSpec]:
                 continue
             if special.variable == response.name:
                 raise special.place.error(f"{special} is in the formula of {response.name} itself, which is a cycle.")
+            if special.kind in TRAITS:
+                variables[special.variable] = _with_traits(variables.get(special.variable), special)
+                continue
             unwritten = VariableSpec(ResponseSpec(special.variable, single_term(special.x)))
             variable = variables.get(special.variable, unwritten)
             if exact_text(variable.response.expression) != exact_text(special.x):
@@ -91,11 +99,17 @@ def variables_of(description: Description) -> dict[str, VariableSpec]:
 
 
 def _own_lags(response: ResponseSpec) -> list[Special]:
-    lags = [s for s in response.specials() if s.kind == "lag" and s.is_latent and s.x.variable == response.name]
+    lags = [s for s in response.specials() if s.is_latent_lag and s.x.variable == response.name]
     for lag in lags:
-        if str(lag) != str(lags[0]):
+        if lag.clock != lags[0].clock:
             raise lag.place.error(f"{response.name} can have one autoregression, not both {lags[0]} and {lag}.")
     return lags
+
+
+def _with_traits(variable: VariableSpec | None, special: Special) -> VariableSpec:
+    if variable is None or variable.response.main is None:
+        raise special.place.error(f"{special} needs a formula for {special.x}. Add one with + bf('{special.x} ~ ...').")
+    return replace(variable, has_traits=True)
 
 
 def _with_mean(variable: VariableSpec, special: Special) -> VariableSpec:
@@ -169,9 +183,5 @@ def _value_text(lazy: Lazy | None) -> object:
 def _check_units(variable: VariableSpec) -> None:
     if variable.is_outcome and variable.unit is not None:
         raise ModelError(f"The outcome {variable.name} has one value per row. Put its formula after another.")
-    if variable.own_lag and (variable.has_true_value or variable.additions.measurement_se is not None):
-        raise variable.own_lag.place.error(
-            f"{variable.name} has an autoregression, so it cannot also be measured with error or used in mi()."
-        )
     if variable.mean_groups and variable.additions.subset is not None and variable.unit is None:
         raise ModelError(f"The exposure {variable.name} cannot have subset(). Mark its gaps with '| mi()' instead.")

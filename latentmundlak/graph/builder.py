@@ -14,14 +14,16 @@ from latentmundlak.expression.nodes import (
     Given,
     Node,
     ParameterEntry,
-    add_all,
     data,
     sqrt,
     square,
 )
-from latentmundlak.formula.calls import GroupKey, Special
-from latentmundlak.graph import autoregression, families, group_means, predictors, true_values
+from latentmundlak.formula.calls import TRAITS, GroupKey, Special
+from latentmundlak.graph import families, group_means, predictors, slopes, true_values
 from latentmundlak.graph.scope import Knowledge, Scope, once
+from latentmundlak.graph.series.chain import Chain
+from latentmundlak.graph.series.dynamics import Dynamics
+from latentmundlak.spec.series import Series
 
 
 class Builder(Scope):
@@ -53,8 +55,8 @@ class Builder(Scope):
             )
         if name != variable.parent:
             return families.inverse_link(coding.family.link[name], self.predictor(variable, name, 0))
-        if variable.spec.own_lag:
-            return add_all(piece.mask * piece.mean for piece in self.autoregression(variable))
+        if variable.series:
+            return self.predicted(variable)[0]
         etas = [self.predictor(variable, name, level) for level in range(len(coding.coefficient_levels or [0]))]
         thresholds = self.family_parameter(variable, "threshold") if coding.is_ordinal else []
         return families.mean_parameter(coding, etas, thresholds if isinstance(thresholds, list) else [thresholds])
@@ -74,8 +76,8 @@ class Builder(Scope):
     def likelihood_parameters(self, variable: Variable) -> families.Parameters:
         """The family's parameters for one true value, whatever the variable's other responses are."""
         found = {name: self.family_parameter(variable, name) for name in variable.family_parameters}
-        if variable.spec.own_lag:
-            found["sigma"] = add_all(piece.mask * sqrt(piece.variance) for piece in self.autoregression(variable))
+        if variable.series:
+            found["sigma"] = self.predicted(variable)[1]
         elif variable.spec.additions.residual_se is not None:
             found["sigma"] = self.residual_sd(variable)
         return found
@@ -83,23 +85,38 @@ class Builder(Scope):
     @once
     def normal_moments(self, variable: Variable) -> tuple[Node, Node]:
         """The mean and sd of a Gaussian true value, given the residuals that it is correlated with."""
+        if variable.series:
+            return self.dynamics(variable.series).moments(variable)
         mean, sd = (self.likelihood_parameters(variable)[name] for name in ("mu", "sigma"))
         assert isinstance(mean, Node) and isinstance(sd, Node)
         shift, share = self.given_earlier(variable)
         return mean + sd * shift, sd * share
 
+    # Series
+
     @once
-    def autoregression(self, variable: Variable) -> list[autoregression.Piece]:
-        return autoregression.pieces(self, variable)
+    def chain(self, series: Series) -> Chain:
+        return Chain(self, series)
+
+    @once
+    def dynamics(self, series: Series) -> Dynamics:
+        return Dynamics(self, self.chain(series))
+
+    @once
+    def predicted(self, variable: Variable) -> tuple[Node, Node]:
+        """The mean and sd of a member of a series, given the past."""
+        assert variable.series is not None
+        return self.dynamics(variable.series).predicted(variable)
 
     # Latent values
 
     def is_imputed(self, variable: Variable) -> bool:
         """Whether the variable has true values that differ from its measurements and that the model needs."""
+        if variable.series:
+            return bool(self.chain(variable.series).is_unknown[variable].any())
         spec, measured = variable.spec, self.measurements(variable)
         is_needed = spec.has_true_value or spec.is_centred or measured.measurement_se is not None
-        is_cheap = variable.coding.is_gaussian and not spec.own_lag
-        return bool((is_needed or is_cheap) and true_values.is_unknown(measured).any())
+        return bool((is_needed or variable.coding.is_gaussian) and true_values.is_unknown(measured).any())
 
     @once
     def imputation(self, variable: Variable) -> true_values.Imputation:
@@ -109,6 +126,9 @@ class Builder(Scope):
     def true_value(self, variable: Variable) -> Node:
         unit = self.units.of(variable)
         what = Given(self.table.naming.of(variable.true_name), unit, group=variable.spec.unit)
+        if variable.series:
+            values = self.chain(variable.series).values(variable, np.arange(unit.size), unit)
+            return self.unless_fitted(what, lambda: values) if self.is_imputed(variable) else values
         if variable.spec.unit is None and not self.is_imputed(variable):
             return data(true_values.measured_values(self, variable), unit, is_value=True)
         return self.unless_fitted(what, lambda: self.imputation(variable).value)
@@ -147,7 +167,9 @@ class Builder(Scope):
         """The value of a latent term in one of `user`'s formulas."""
         if special.kind == "lag":
             lagged = self.design.variables[special.x.variable]
-            return self.own_lag(user) if lagged is user else self.lagged_deviation(lagged, special)
+            return self.own_lag(lagged) if user.series else self.lagged_deviation(lagged, special)
+        if special.kind in TRAITS:
+            return slopes.trait(self, special)
         variable = self.design.variables[special.variable]
         if not special.uses_latent_mean:
             return self.true_value(variable)
@@ -163,7 +185,10 @@ class Builder(Scope):
         return data(self.measurements(variable).values[:, 1], self.units.rows) * mean if is_count else mean
 
     def lagged_deviation(self, variable: Variable, lag: Special) -> Node:
-        name = self.table.naming.of(f"{lag}_latent")
+        """For a formula outside the series. Both spellings of the lag are one value."""
+        name, series = self.lag_name(variable), variable.series
+        assert name is not None and series is not None
         if name not in self.lagged:
-            self.lagged[name] = autoregression.lagged_deviation(self, variable, lag, name)
+            what = Given(name, self.units.rows)
+            self.lagged[name] = self.unless_fitted(what, lambda: self.dynamics(series).lagged_deviations[variable])
         return self.lagged[name]

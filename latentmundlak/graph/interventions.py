@@ -14,10 +14,12 @@ from latentmundlak.design.records import GroupTerm, Variable
 from latentmundlak.design.responses import Measurements
 from latentmundlak.design.sample import Sample
 from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.nodes import ONE, Node, square
+from latentmundlak.expression.nodes import Node
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, exact_text, operands
-from latentmundlak.graph.autoregression import Piece
 from latentmundlak.graph.builder import Builder
+from latentmundlak.graph.series.chain import Chain
+from latentmundlak.graph.series.dynamics import Dynamics
+from latentmundlak.spec.series import Series
 
 
 @dataclass(frozen=True)
@@ -140,15 +142,26 @@ class Intervened(Builder):
     def lagged_deviation(self, variable: Variable, lag: Special) -> Node:
         return self._set_lag(lag) or self.base.lagged_deviation(variable, lag)
 
-    def autoregression(self, variable: Variable) -> list[Piece]:
-        deviation = self._set_lag(variable.spec.own_lag)
-        if deviation is None:
-            return super().autoregression(variable)
-        (mean,) = substitute([self.predictor(variable, variable.parent, 0)], {self.own_lag(variable): deviation})
-        return [Piece(ONE, mean, square(self.residual_sd(variable)))]
+    def chain(self, series: Series) -> Chain:
+        return self.base.chain(series)
 
-    def _set_lag(self, lag: Special | None) -> Node | None:
-        values = None if lag is None else self.intervention.terms.get(exact_text(lag))
+    def dynamics(self, series: Series) -> Dynamics:
+        return super().dynamics(series) if self.moves_levels else self.base.dynamics(series)
+
+    def predicted(self, variable: Variable) -> tuple[Node, Node]:
+        """Autoregressive residuals count as zero. So does the more distant past, once a lag is set."""
+        assert variable.series is not None
+        lags = {self.design.variables[lag.x.variable]: self._set_lag(lag) for lag in variable.spec.latent_lags}
+        past = {self.own_lag(v): own or self.dynamics(variable.series).last_deviation(v) for v, own in lags.items()}
+        (mean,) = substitute([self.predictor(variable, variable.parent, 0)], past)
+        if not lags or any(lags.values()):
+            return mean, self.residual_sd(variable)
+        dynamics = self.dynamics(variable.series)
+        before, sd = dynamics.predicted(variable)
+        return mean + (before - substitute([dynamics.scope.predictor(variable, variable.parent, 0)], past)[0]), sd
+
+    def _set_lag(self, lag: Special) -> Node | None:
+        values = self.intervention.terms.get(exact_text(lag))
         if values is not None:
             return self.units.column(values.ravel(), self.units.rows)
         return self.base._set_lag(lag) if isinstance(self.base, Intervened) else None

@@ -25,9 +25,9 @@ from latentmundlak.expression.nodes import (
 )
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph import true_values
-from latentmundlak.graph.autoregression import Piece
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.families import Parameters, normal_density
+from latentmundlak.graph.pieces import Piece
 from latentmundlak.graph.tails import Law, Limits, recorded_density, weights_node
 
 OBS_DIM = "__obs__"
@@ -54,6 +54,8 @@ def observation_of(builder: Builder, variable: Variable) -> Observation:
     measured, unit, coding = builder.measurements(variable), builder.units.of(variable), variable.coding
     columns = measured.response.reshape(unit.size, -1).T
     value = [data(column, unit, is_value=True) for column in columns]
+    if variable.series:
+        return _of_series(builder, variable)
     if coding.is_gaussian:
         return _gaussian(builder, variable, value[0])
     is_counted, is_censored, correction = measured.observed, measured.is_censored, ZERO
@@ -91,13 +93,42 @@ def _gaussian(builder: Builder, variable: Variable, value: Node) -> Observation:
     if measured.measurement_se is not None:
         sd = sqrt(true_values.measured_variance(sd, data(measured.measurement_se, unit)))
     pieces = [Piece(is_seen, mean, square(sd))]
-    if variable.spec.own_lag:
-        pieces = [Piece(is_seen * piece.mask, piece.mean, piece.variance) for piece in builder.autoregression(variable)]
-    density = add_all(piece.mask * normal_density(value, piece.mean, piece.variance) for piece in pieces)
+    density = is_seen * normal_density(value, mean, square(sd))
     predictor = mean if leaves([density], Choice) else None
     return Observation(
         variable, unit, measured.observed, {"mu": mean, "sigma": sd}, [value], density, pieces, predictor
     )
+
+
+def _of_series(builder: Builder, variable: Variable) -> Observation:
+    """An unknown value has its equation like any other. If it was measured with error, it has that density too."""
+    assert variable.series is not None
+    chain, rows, measured = builder.chain(variable.series), builder.units.rows, builder.measurements(variable)
+    is_unknown, repeats, value = chain.is_unknown[variable], _repeats(builder, variable), builder.true_value(variable)
+    weights = np.where(is_unknown, 1, measured.observed * repeats)
+    pieces = [
+        Piece(_weighted(weights[stretch.rows], stretch.unit), mean, variance, own, stretch.unit)
+        for stretch, own, mean, variance in builder.dynamics(variable.series).conditionals(variable)
+    ]
+    mean, sd = builder.normal_moments(variable)
+    equation = normal_density(value, mean, square(sd))
+    density, correction = _weighted(weights * ~is_unknown, rows) * equation, indicator(is_unknown, rows) * equation
+    centres, scale = chain.placing(variable)
+    if not isinstance(value, Given):
+        pieces += chain.flattening(variable)
+        correction -= indicator(is_unknown, rows) * normal_density(value, data(centres, rows), square(scale))
+    if measured.measurement_se is not None:
+        is_noisy, seen = measured.observed & is_unknown, data(centres, rows, is_value=True)
+        variance = data(np.where(is_noisy, np.square(measured.measurement_se), 1), rows)
+        pieces.append(Piece(_weighted(is_noisy * repeats, rows), value, variance, seen))
+        density += pieces[-1].mask * normal_density(seen, value, variance)
+    predictor = mean if leaves([density], Choice) else None
+    parameters: Parameters = {"mu": mean, "sigma": sd}
+    return Observation(variable, rows, measured.observed, parameters, [value], density, pieces, predictor, correction)
+
+
+def _weighted(weights: np.ndarray, unit: Unit) -> Node:
+    return indicator(weights > 0, unit) * weights_node(np.where(weights > 0, weights, 1), unit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +170,7 @@ def outputs_of(builder: Builder) -> list[Output]:
 
     for variable in builder.design.variables.values():
         spec = variable.spec
-        own = [spec.own_lag.group] if spec.own_lag and spec.own_lag.group else []
-        for group in dict.fromkeys([*spec.mean_groups, *own]):
+        for group in spec.centred_groups:
             add(variable.mean_name(group), group, builder.latent_mean(variable, group, "link"))
         if spec.has_true_value or builder.is_imputed(variable):
             add(variable.true_name, spec.unit, builder.true_value(variable))

@@ -82,7 +82,7 @@ def linear(
         if at is None and variable.coding.shape != "scalar":  # its costly likelihood may then be one per group
             matrix, unit = builder.units.coarsest(matrix, unit)
         parts.insert(0, dot(matrix, position[is_used], unit))
-    if builder.knowledge.has_group_effects or (variable.spec.is_latent and not variable.spec.is_outcome):
+    if builder.has_effects(variable):
         for effect in (effect for effect in formula.effects if only(effect.term)):
             is_shared = effect.term.kind == "intercept" or at in variable.true_means
             if at is None or (is_shared and builder.units.lies_in(at, effect.group)):
@@ -231,7 +231,7 @@ class _Site:
 
     def _is_shared(self, special: Special) -> bool:
         unit = self.builder.design.variables[special.variable].spec.unit if special.kind in ("me", "mi") else None
-        group = special.group if special.kind == "latent" else unit
+        group = special.group if special.is_by_group else unit
         return group is not None and self.at is not None and self.builder.units.lies_in(self.at, group)
 
     def _averaged(self, factor: LatentFactor) -> list[Node]:
@@ -274,7 +274,9 @@ class _Site:
         other = self.builder.design.variables.get(str(lazy)) if self.at and is_name else None
         if other is None or other is self.variable or not other.coding.predicts_mean or other.coding.shape == "trials":
             return None
-        groups = [group for group in other.spec.mean_groups if self.at and self.builder.units.lies_in(self.at, group)]
+        groups = [
+            group for group in other.spec.centred_groups if self.at and self.builder.units.lies_in(self.at, group)
+        ]
         return (
             self.builder.latent_mean(other, self.builder.sample.finest_first(groups)[0], "response") if groups else None
         )

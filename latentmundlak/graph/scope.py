@@ -50,6 +50,7 @@ class Knowledge:
     unread: frozenset[str] = frozenset()  # variables whose values count as unobserved
     has_group_effects: bool = True  # in the responses; latent means keep theirs
     is_centred: Callable[[GroupEffects], bool] = lambda effects: False  # sampled as they are, not as standard normals
+    hidden: frozenset[str] = frozenset()  # members of a series whose values not even a lag may read
     held: frozenset[str] = frozenset()  # by name: further group effects and true values that count as fitted
 
 
@@ -111,6 +112,13 @@ class Scope(ABC):
         *weights, own = self.cholesky(block)[index]
         return add_all(w * self._innovation(member) for w, member in zip(weights, block.members, strict=False)), own
 
+    def correlation(self, first: Variable, second: Variable) -> Node:
+        """Of two variables' residuals."""
+        (block, i), (other, j) = (self._members.get((own, (0, 0)), (None, 0)) for own in (first, second))
+        if first is second or block is None or block is not other:
+            return ONE if first is second else ZERO
+        return add_all(a * b for a, b in zip(self.cholesky(block)[i], self.cholesky(block)[j], strict=False))
+
     def _innovation(self, member: Member) -> Node:
         if isinstance(member.owner, GroupTerm):
             return self._standard_normal(member.owner, member.element)
@@ -118,6 +126,9 @@ class Scope(ABC):
         return (self.true_value(member.owner) - mean) / sd
 
     # Group effects
+
+    def has_effects(self, variable: Variable) -> bool:
+        return self.knowledge.has_group_effects or (variable.spec.is_latent and not variable.spec.is_outcome)
 
     def index_of(self, term: GroupTerm, element: tuple[int, int]) -> tuple[int, ...]:
         has_columns = bool(term.term.levels)
@@ -162,7 +173,13 @@ class Scope(ABC):
 
     @once
     def own_lag(self, variable: Variable) -> Node:
+        """What stands for its previous deviation in the predictors of its series."""
         return PendingLag(self.units.rows)
+
+    def lag_name(self, variable: Variable) -> str | None:
+        """Of its previous deviation, if a formula outside its series uses that."""
+        lags = (lag for user in self.design.variables.values() if not user.series for lag in user.spec.latent_lags)
+        return next((self.table.naming.of(f"{lag}_latent") for lag in lags if lag.x.variable == variable.name), None)
 
     # What the builder adds. Variables use each other, so each part of it may ask for these.
 

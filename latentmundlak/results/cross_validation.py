@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,6 +14,9 @@ from scipy.special import logsumexp
 
 from latentmundlak.collapse.density import Density, summed_over_choices
 from latentmundlak.collapse.sites import with_sites
+from latentmundlak.design.recording_checks import require_likelihood
+from latentmundlak.design.records import Design, Variable
+from latentmundlak.design.submodels import uses
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import linear_form, substitute
 from latentmundlak.expression.blocks import over_draws
@@ -32,10 +35,10 @@ from latentmundlak.expression.nodes import (
     square,
 )
 from latentmundlak.expression.numeric import Evaluator, at_zero
-from latentmundlak.formula.calls import GroupKey, column_names
+from latentmundlak.formula.calls import GroupKey, Special, column_names
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.families import normal_density
-from latentmundlak.graph.observations import OBS_DIM, Observation
+from latentmundlak.graph.observations import OBS_DIM, Observation, observation_of
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.groupings import grouping_named, nested_in
@@ -59,6 +62,7 @@ def loo(fit: Fit, by: str | None, **options: Any) -> ELPDData:
 def held_out_log_likelihood(fit: Fit, by: str | None) -> xr.Dataset:
     """The log density of each row's or group's outcome, given the parameters and all other observations."""
     design, outcome = fit.design, fit.design.outcome
+    require_likelihood(outcome)
     measured = outcome.measurements(design.sample)
     if not outcome.coding.is_gaussian and (
         measured.measurement_se is not None
@@ -137,6 +141,9 @@ def _by_row(fit: Fit) -> np.ndarray:
                 f"LOO by row is refused with {special}: a held-out outcome would still predict the next one. "
                 f"Pass by={':'.join(special.group or ())!r}."
             )
+    if outcome.series:
+        group = ":".join(outcome.series.clock.group)
+        raise ModelError(f"LOO by row is refused: {outcome.name} is part of a series. Pass by={group!r}.")
     finest = sorted(design.groups(), key=lambda group: -design.sample.grouping(group).size)[:1]
     # Where integrating the groups too takes many nodes, their values stay at the fitted draws. The importance
     # weights then vary more, but estimate the same score.
@@ -200,7 +207,31 @@ def _by_group(fit: Fit, key: GroupKey) -> np.ndarray:
         density = at_modes(_separable(kept, fitted), point, lambda *asked: fitted(*asked).mean(axis=1, keepdims=True))
         return _integrated(Quadrature(density, top, rows), fitted, top)
 
-    return integrated(observations) - integrated(observations[1:])
+    joint, outcome = integrated(observations), fit.design.outcome
+    if not _reaches_others(outcome, fit.design, key):
+        return joint - integrated(observations[1:])
+    # The rest of the series depends on the outcome's past, so its density needs the outcome integrated out.
+    held_out = frozenset({outcome.name})
+    builder = Builder(fit.table, knowledge=replace(builder.knowledge, unread=held_out, hidden=held_out))
+    top, rows = builder.units.group(key), builder.units.rows
+    return joint - integrated([observation_of(builder, variable) for variable in fit.design.variables.values()])
+
+
+def _reaches_others(outcome: Variable, design: Design, key: GroupKey) -> bool:
+    """Whether the outcome is a member of a series whose other members, or their users, depend on it."""
+    for series in design.series:
+        if not design.sample.nests(series.clock.group, key):
+            name = ":".join(series.clock.group)
+            raise ModelError(f"LOO by {':'.join(key)} is refused: it would cut the series apart. Pass by={name!r}.")
+    if outcome.series is None:
+        return False
+    others = [variable for variable in design.variables.values() if variable is not outcome]
+    for other in (v for v in others if v.series and any(not isinstance(use, Special) for use in uses(v, outcome))):
+        raise ModelError(
+            f"LOO is refused: the series {other.name} takes {outcome.name} as given. Write mi({outcome.name})."
+        )
+    is_lagged = any(lag.x.variable == outcome.name for other in others for lag in other.spec.latent_lags)
+    return is_lagged or outcome.series.members[-1].variable != outcome.name or outcome.spec.has_true_value
 
 
 @dataclass(kw_only=True, repr=False)

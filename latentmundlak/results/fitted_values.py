@@ -9,8 +9,12 @@ from bambi import Prior
 
 from latentmundlak.compat import adapter
 from latentmundlak.design.sample import Sample
+from latentmundlak.expression.blocks import evaluate_in_blocks
 from latentmundlak.expression.nodes import Given, Node, leaves
+from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.parameters import GroupEffects
+from latentmundlak.graph.scope import Knowledge
+from latentmundlak.graph.series.dynamics import Past
 from latentmundlak.results.fit import Fit
 
 
@@ -22,6 +26,9 @@ class FittedValues:
         self._found: dict[str, tuple[np.ndarray, np.ndarray | None]] = {}
 
     def prepare(self, roots: Iterable[Node]) -> None:
+        roots = list(roots)
+        for past in (past for past in leaves(roots, Past) if past.name not in self._found):
+            self._found[past.name] = self._past(past)
         wanted = {node.name: node.group for node in leaves(roots, Given)}
         wanted = {name: group for name, group in wanted.items() if name not in self._found}
         for group in dict.fromkeys(wanted.values()):
@@ -56,6 +63,17 @@ class FittedValues:
         return np.tensordot(
             basis, weights.reshape(basis.shape[1], *weights.shape[1 + (term.by_levels is not None) :]), 1
         )
+
+    def _past(self, past: Past) -> tuple[np.ndarray, np.ndarray]:
+        knowledge = Knowledge(lambda group: True, has_group_effects=past.has_group_effects)
+        builder, fitted = (
+            Builder(self.fit.table, knowledge=knowledge),
+            FittedValues(self.fit, self.fit.design.sample, 0),
+        )
+        state, rows = builder.dynamics(past.series).equations.state[past.place], np.unique(past.rows[past.rows >= 0])
+        fitted.prepare([state])
+        (values,) = evaluate_in_blocks([state], builder.units.rows, self.fit.vector, fitted, rows)
+        return values, np.where(past.rows < 0, -1, np.searchsorted(rows, past.rows))
 
     def _stored(self, name: str, fitted: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
         """The values, and each level's place in them unless it is its own."""

@@ -21,9 +21,9 @@ def conditioned(builder: Builder, roots: list[Node], fitted: FittedValues) -> Re
     """What evaluates the roots with every unknown drawn from its conditional distribution."""
     vector, density = fitted.fit.vector, Density()
     unknowns = [node for node in walk(roots) if isinstance(node, StandardNormal | Choice)]
-    measured = [
-        v for v in builder.design.variables.values() if v.spec.is_latent and v.name not in builder.knowledge.unread
-    ]
+    # An unread member of a series has only the equations of its unknown values, which carry them forward.
+    variables, unread = builder.design.variables.values(), builder.knowledge.unread
+    measured = [v for v in variables if v.series or (v.spec.is_latent and v.name not in unread)]
     if any(_is_measured(builder, node) for node in unknowns):
         observations = [observation_of(builder, variable) for variable in measured]
         observations = [

@@ -8,16 +8,18 @@ import xarray as xr
 
 from latentmundlak.design.assemble import new_sample
 from latentmundlak.design.limits import Range, bounds_of, support_of
-from latentmundlak.design.recording_checks import check_recorded_values
+from latentmundlak.design.recording_checks import check_recorded_values, require_likelihood
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import trials_of
 from latentmundlak.errors import ModelError, near_miss
+from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.blocks import evaluate_in_blocks
-from latentmundlak.expression.nodes import Data, Node, data, values_of
+from latentmundlak.expression.nodes import ZERO, Data, Node, data, values_of
 from latentmundlak.expression.numeric import Evaluator
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.expectations import expectations
 from latentmundlak.graph.families import Distribution, Parameters, random_function
+from latentmundlak.graph.interventions import Intervened
 from latentmundlak.graph.observations import OBS_DIM, observation_of
 from latentmundlak.graph.scope import Knowledge
 from latentmundlak.graph.truncated_draws import BoundedDraws
@@ -56,25 +58,37 @@ class Prediction:
         knowledge = Knowledge(lambda group: group is not None or not is_new, frozenset(unread), self.has_group_effects)
         return Builder(self.fit.table, self.sample, knowledge)
 
-    def _evaluated(self, builder: Builder, roots: list[Node], rows: np.ndarray | None = None) -> np.ndarray:
+    def _evaluated(
+        self, builder: Builder, roots: list[Node], rows: np.ndarray | None = None, calm: int = 0
+    ) -> np.ndarray:
+        """The first `calm` roots are means: in them, the innovations of a forecast are at zero."""
         what = f"{self.fit.size:,} draws for {self.sample.size:,} rows"
         require_memory(
             8 * len(roots) * self.sample.size * self.fit.size, what, "Thin the draws, or pass some rows at a time."
         )
         recovery = conditioned(builder, roots, self.fitted)
-        return evaluate_in_blocks(
-            recovery.density.recovered(roots), builder.units.rows, self.fit.vector, recovery.supply, rows
-        )
+        roots, sampled = recovery.density.recovered(roots), recovery.density.sampled()
+        innovations = (normal for series in builder.design.series for normal in builder.chain(series).normals())
+        roots[:calm] = substitute(roots[:calm], {normal: ZERO for normal in innovations if normal not in sampled})
+        return evaluate_in_blocks(roots, builder.units.rows, self.fit.vector, recovery.supply, rows)
 
     def _rows(self) -> np.ndarray:
         """A response with subset() exists in those rows only."""
         measured = self.variable.measurements(self.sample, is_read=False)
         return np.arange(self.sample.size) if measured.slots is None else measured.slots
 
+    def _unknown_rows(self, builder: Builder) -> np.ndarray:
+        """Where the response is a member of a series, and has no value."""
+        if self.variable.series is None or isinstance(builder, Intervened):
+            return np.zeros(0, dtype=bool)
+        chain = builder.chain(self.variable.series)
+        return np.asarray(chain.is_unknown[self.variable] & ~chain.readings[self.variable].observed)
+
     def run(self, draws_response: bool) -> tuple[xr.Dataset, xr.Dataset | None]:
         """The family's parameters that have formulas and, if asked for, draws of the response."""
         builder, variable, rows = self._builder(reads_response=False), self.variable, self._rows()
         parameters, roots = self._parameters(builder)
+        calm, is_unknown = len(roots), self._unknown_rows(builder)
         if draws_response:
             likelihood = builder.likelihood_parameters(variable)
             distribution, arguments = Distribution.of(variable.coding, likelihood, self._context(builder))
@@ -82,13 +96,16 @@ class Prediction:
             roots += [
                 node
                 for node in dict.fromkeys(arguments)
-                if node not in roots and node.unit and not isinstance(node, Data)
+                if (node not in roots or self.fit.design.series) and node.unit and not isinstance(node, Data)
             ]
-        values, coords = self._evaluated(builder, roots, rows), {**self.fit.coords, OBS_DIM: rows}
+            roots += [builder.true_value(variable)] * bool(is_unknown.any())
+        values, coords = self._evaluated(builder, roots, rows, calm), {**self.fit.coords, OBS_DIM: rows}
         posterior = dataset(self.fit.table, self._parameter_variables(parameters, values), coords)
         if not draws_response:
             return posterior, None
         drawn = self._drawn(distribution, arguments, dict(zip(roots, values, strict=True)), rows)
+        if is_unknown.any():  # the very values that the next rows follow, so that each draw is a path
+            drawn[is_unknown] = values[-1][is_unknown]
         if variable.spec.counted_by and not self.sample.is_new:  # a group's rows repeat its one value
             grouping = self.sample.grouping(variable.spec.counted_by)
             drawn = drawn[grouping.examples[grouping.codes]]
@@ -99,7 +116,7 @@ class Prediction:
         builder, variable, rows = self._builder(reads_response=False), self.variable, self._rows()
         if variable.coding.shape not in ("scalar", "trials"):
             return self.run(draws_response=False)[0][self.fit.table.naming.of(variable.prefix + variable.parent)]
-        values = self._evaluated(builder, [expectations(builder, variable)[None]], rows)[0]
+        values = self._evaluated(builder, [expectations(builder, variable)[None]], rows, calm=1)[0]
         return self._dataset(values, rows)[self.name]
 
     def _parameters(self, builder: Builder) -> tuple[Parameters, list[Node]]:
@@ -199,6 +216,7 @@ class Prediction:
 
     def _density(self) -> tuple[Builder, Node, np.ndarray]:
         variable: Variable = self.variable
+        require_likelihood(variable)
         if variable.spec.unit is not None:
             raise ModelError(f"{variable.name} has one value per group, so it has no likelihood by row.")
         if self.sample.is_new and variable.coding.recording.roles:

@@ -8,7 +8,9 @@ from scipy import sparse
 
 from latentmundlak.design.finite import member_counts
 from latentmundlak.design.groups import Grouping
+from latentmundlak.design.lags import occasions
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.design.weights import effective_counts
 from latentmundlak.expression.algebra import NotLinear, linear_form
 from latentmundlak.expression.blocks import select
 from latentmundlak.expression.nodes import ONE, ZERO, Data, Dot, Node, StandardNormal, add_all, leaves, square
@@ -20,8 +22,9 @@ from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.decomposition import noise_in_means
 from latentmundlak.results.intervening.means import Mean
-from latentmundlak.results.intervening.slopes import autoregression_of
 from latentmundlak.results.levels import common_part, levels_of
+from latentmundlak.results.reduced_form import ReducedForm
+from latentmundlak.spec.series import Series
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(21)
 _MOST_ELEMENTS = 2000  # enough to average over
@@ -94,6 +97,13 @@ class _Observations:
         self.grouping, self.seen = self.builder.sample.grouping(group), self.measured.observed
         counts = self.measured.trials[self.seen] if variable.coding.shape == "trials" else np.ones(self.seen.sum())
         sizes = np.bincount(self.codes_of(self.grouping), counts, self.grouping.size)
+        if (weights := self.builder.sample.weights) is not None and variable.spec.unit is None:
+            counts, codes = counts * weights[self.seen], self.codes_of(self.grouping)
+            sizes = (
+                sizes
+                * effective_counts(codes, weights[self.seen], len(sizes))
+                / np.bincount(codes, None, len(sizes)).clip(1)
+            )
         self.counts, self.is_met, self.sizes = counts, sizes > 0, sizes[sizes > 0]
 
     @cached_property
@@ -103,7 +113,7 @@ class _Observations:
 
     @cached_property
     def weights(self) -> np.ndarray:
-        return np.asarray(self.counts / self.sizes[self.groups])
+        return np.asarray(self.counts / np.bincount(self.groups, self.counts)[self.groups])
 
     def codes_of(self, grouping: Grouping) -> np.ndarray:
         codes = grouping.codes if self.variable.spec.unit is None else self.measured.rows.pick(grouping.codes)
@@ -122,22 +132,22 @@ class _Observations:
                 found.append((overlaps, square(builder.hyperparameter(effect, "sigma", (index, 0)))))
         return found
 
-    def of_series(self, inertia: np.ndarray) -> list[Source]:
-        """For each distance in time, how often two rows of a group lie so far apart, and their covariance."""
-        lag, sample = self.variable.spec.own_lag, self.builder.sample
-        assert lag is not None and lag.group is not None
-        series, steps = self.codes_of(sample.grouping(lag.group)), sample.previous(lag, lag.x.x)[1][self.seen]
-        order = np.lexsort([sample.column(str(lag.time)).rank().to_numpy()[self.seen], series])
-        times, groups = np.cumsum(np.minimum(steps[order], _FARTHEST)).astype(int), self.groups[order]
+    def of_series(self, fit: Fit, series: Series) -> list[Source]:
+        """For each distance in time, the weight of a group's pairs of rows so far apart, and their covariance."""
+        events = occasions(self.builder.sample, series.clock)[0][self.seen]
+        order = np.lexsort([events["time"], events["group"], self.groups])
+        times, own = series.pace * events["time"].to_numpy(int)[order], events["group"].to_numpy()[order]
+        groups, weights = self.groups[order], self.weights[order]
         pairs = np.zeros((_FARTHEST + 1, len(self.sizes)))
-        for places in range(1, min(int(np.bincount(series).max()), _FARTHEST)):
-            distances = np.where(groups[places:] == groups[:-places], times[places:] - times[:-places], _FARTHEST)
-            np.add.at(pairs, (np.minimum(distances, _FARTHEST), groups[places:]), 2)
-        pairs[0] = self.sizes
-        inertia = np.clip(inertia, -0.999, 0.999)
-        return [
-            (own / self.sizes**2, inertia**far / (1 - inertia**2)) for far, own in enumerate(pairs[:-1]) if own.any()
-        ]
+        for places in range(1, min(int(np.bincount(own).max()), _FARTHEST)):
+            is_pair = (own[places:] == own[:-places]) & (groups[places:] == groups[:-places])
+            distances = np.minimum(np.where(is_pair, times[places:] - times[:-places], _FARTHEST), _FARTHEST)
+            np.add.at(pairs, (distances, groups[places:]), 2 * weights[places:] * weights[:-places])
+        pairs[0] = 1 / self.sizes
+        equations = self.builder.dynamics(series).equations
+        form = ReducedForm.of(equations, lambda nodes: np.array(_averages(fit, nodes)))
+        covariances = form.autocovariances(equations.places[self.variable], _FARTHEST)
+        return [(weight, covariance) for weight, covariance in zip(pairs, covariances, strict=False) if weight.any()]
 
 
 def _of_latent_mean(averages: Averages, variable: Variable, group: GroupKey) -> Reliability | None:
@@ -160,14 +170,16 @@ def _of_latent_mean(averages: Averages, variable: Variable, group: GroupKey) -> 
     if (covariates := _of_covariates(averages, variable, group)) is not None:
         variances.append(covariates / np.mean(1 / seen.sizes))
     if is_normal:
-        residual, inertia = _averages(
-            fit, [square(builder.residual_sd(variable)), autoregression_of(builder, variable)]
-        )
+        (residual,) = _averages(fit, [square(builder.residual_sd(variable))])
     else:
         signal, variances, residual = _on_response_scale(variable, _averages(fit, [fixed])[0], signal, variances)
     of_row = residual + sum(variances[len(others) :])
-    rows = seen.of_series(inertia) if variable.spec.own_lag else [(1 / seen.sizes, np.ones(fit.size))]
-    noise = [(weights, of_row * covariance) for weights, covariance in rows]
+    noise = [(1 / seen.sizes, of_row)]
+    if variable.series:
+        is_in_state = any(
+            own.variable == variable.name and (own.inputs or own.same_time) for own in variable.series.members
+        )
+        noise = [(1 / seen.sizes, (of_row - residual) * (not is_in_state)), *seen.of_series(fit, variable.series)]
     noise += [(weights, variance) for (weights, _), variance in zip(others, variances, strict=False)]
     if (errors := seen.measured.measurement_se) is not None:
         noise.append((np.bincount(seen.groups, np.square(errors[seen.seen] * seen.weights)), np.ones(fit.size)))
@@ -239,17 +251,24 @@ def _of_observed_mean(fit: Fit, x: np.ndarray, group: GroupKey) -> float:
     # Each grouping's variance of means is a known mixture of all the groupings' variances and the rows'.
     observed = [grouping.means(x).var(ddof=1) for grouping in groupings]
     mixture = [
-        [*(_mean_overlap(grouping, other) for other in groupings), np.mean(1 / grouping.counts)]
+        [*(_mean_overlap(grouping, other) for other in groupings), np.mean(1 / _sizes(grouping))]
         for grouping in groupings
     ]
-    inside = np.square(x - own.means(x)[own.codes]).mean()
+    inside = np.average(own.means(np.square(x - own.means(x)[own.codes])), weights=own.counts)
     kept = [
         1 - np.average(_row_overlaps(own, other, True), weights=own.counts) if other is not own else 0
         for other in groupings
     ]
-    variances = np.linalg.lstsq([*mixture, [*kept, 1 - own.size / sample.size]], [*observed, inside])[0]
+    variances = np.linalg.lstsq(
+        [*mixture, [*kept, 1 - np.average(1 / _sizes(own), weights=own.counts)]], [*observed, inside]
+    )[0]
     noise = np.maximum(variances[1:], 0) @ mixture[0][1:]
     return float(max(0, 1 - noise / observed[0])) if observed[0] > 0 else 0.0
+
+
+def _sizes(grouping: Grouping) -> np.ndarray:
+    """How many equally weighted rows would make each mean as precise."""
+    return effective_counts(grouping.codes, grouping.weights, grouping.size).clip(1)
 
 
 def _row_overlaps(grouping: Grouping, other: Grouping, is_nested: bool) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from latentmundlak.spec.series import Series
 from latentmundlak.spec.terms import Estimated, Generated, GroupKey, Origin, Written
 
 
@@ -69,6 +70,7 @@ class Structure:
     transforms: tuple[tuple[int, Mapping[str, Any]], ...]  # what scale(), bs() and the like learnt, by the call's place
     variables: Mapping[str, ResolvedVariable]
     correlations: tuple[Correlation, ...]
+    series: tuple[Series, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def siblings(
         family, exposure_family, intercept, within, contextual, trait, icc, trait_correlation, group_sd, sigma
     )
     require_count("groups", groups, 2)
-    generator = _generator(seed)
+    generator = generator_of(seed)
     counts = 2 + generator.poisson(0.2, groups) if sizes is None else np.resize(_checked_sizes(sizes), groups)
     return process.frame(np.repeat(np.arange(groups), counts), groups, generator)
 
@@ -164,7 +164,7 @@ def confounded_groups(
     process = Process(family, exposure_family, *effects, icc, trait_correlation, group_sd, sigma, confound_mean)
     require_count("groups", groups, 2)
     require_count("rows", rows, 2)
-    generator = _generator(seed)
+    generator = generator_of(seed)
     return process.frame(generator.integers(groups, size=rows), groups, generator)
 
 
@@ -176,7 +176,7 @@ def _checked_sizes(sizes: Any) -> np.ndarray:
     return np.array(counts)
 
 
-def _generator(seed: Any) -> np.random.Generator:
+def generator_of(seed: Any) -> np.random.Generator:
     try:
         return np.random.default_rng(seed)
     except (TypeError, ValueError):

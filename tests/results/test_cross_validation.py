@@ -93,7 +93,7 @@ def test_refusals():
     data, lag = grouped_data(), "lag(within(y, gr=g, latent=True), gr=g, time=t)"
     lagged, dummies = lm.Model(f"y ~ {lag} + (1|g)", data), lm.Model("y ~ C(g) + x", data)
     with pytest.raises(lm.ModelError, match="by='g'"):
-        lagged.loo(posterior_at(lagged, {"Intercept": 0, lag: 0.5, "1|g_sigma": 1, "sigma": 1}))
+        lagged.loo(posterior_at(lagged, {"Intercept": 0, lag: 0.5, "1|g_sigma": 1, "sigma": 1, "start_sd": 1}))
     idata = posterior_at(dummies, {"Intercept": 0, "C(g)": np.zeros(7), "x": 1, "sigma": 1})
     with pytest.raises(lm.ModelError, match=r"C\(g\) gives each group"):
         dummies.loo(idata, by="g")

@@ -162,7 +162,7 @@ def test_responses_have_the_residual_noise_and_follow_the_seed(fitted):
 def test_a_forecast_takes_its_lag_from_the_training_rows():
     lag, data = "lag(within(y, gr=g, latent=True), gr=g, time=t)", grouped_data()
     model = lm.Model(f"y ~ {lag} + (1|g)", data)
-    idata = posterior_at(model, {"Intercept": 0.4, lag: 0.5, "1|g_sigma": 0.6, "sigma": 0.7}, 50)
+    idata = posterior_at(model, {"Intercept": 0.4, lag: 0.5, "1|g_sigma": 0.6, "sigma": 0.7, "start_sd": 1}, 50)
     level, last = flat(idata["posterior"]["y_latent|g"])[:, [7]], data["y"].iloc[-1]
     mu = predicted(model, idata, pd.DataFrame({"g": 7, "t": [5, 7]}))
     np.testing.assert_allclose(mu, level + np.array([0.5, 0.125]) * (last - level))

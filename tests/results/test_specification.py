@@ -10,7 +10,8 @@ import pytest
 import latentmundlak as lm
 from latentmundlak.results.summary import convergence_problems
 
-LAG, LATENT_LAG = "lag(y, gr=g, time=t)", "lag(within(y, gr=g, latent=True), gr=g, time=t)"
+LAG, LATENT_LAG = "lag(y, gr=g, time=t)", "lag(y, gr=g, time=t, latent=True)"
+FIRST = "first(y, gr=g, time=t)"
 
 
 def series(groups, waves, is_binary=False):
@@ -41,10 +42,12 @@ def lag_fit(terms, data, **options):
 def test_a_biased_lag_is_warned_of(term, sign, word):
     error, said = lag_fit(term, series(300, 5))
     assert sign * error > 4
-    assert word in said and LATENT_LAG in said and "first observed y" in said
+    assert word in said and LATENT_LAG in said and FIRST in said
 
 
-@pytest.mark.parametrize(("terms", "waves"), [(LATENT_LAG, 5), (f"{LAG} + first", 5), (LAG, 40)])
+@pytest.mark.parametrize(
+    ("terms", "waves"), [(LATENT_LAG, 5), (f"{LAG} + {FIRST}", 5), (f"{LAG} + first", 5), (LAG, 40)]
+)
 def test_the_remedies_mend_it(terms, waves):
     error, said = lag_fit(terms, series(300, waves))
     assert abs(error) < 3 and not said
@@ -53,8 +56,8 @@ def test_the_remedies_mend_it(terms, waves):
 def test_a_binary_outcome_is_offered_only_its_first_value():
     data, options = series(600, 5, is_binary=True), {"family": "bernoulli", "link": "probit"}
     error, said = lag_fit(LAG, data, **options)
-    assert error > 4 and "first observed y" in said and "latent" not in said
-    error, said = lag_fit(f"{LAG} + first", data, **options)
+    assert error > 4 and FIRST in said and "latent" not in said
+    error, said = lag_fit(f"{LAG} + {FIRST}", data, **options)
     assert abs(error) < 3 and not said
 
 

@@ -38,9 +38,10 @@ def _finding(fit: Fit, linear: Linear, term: Term, lag: Special, own: set[str]) 
     means = (s for lazy in linear.expressions() for s in specials(lazy) if s.kind in ("within", "between"))
     mean = next((s for s in means if s.group == lag.group and not s.is_latent and own & set(column_names(s.x))), None)
     has_intercepts = any(effect.group == lag.group and effect.term.kind == "intercept" for effect in linear.effects)
-    remedy = f"add each group's first observed {outcome.name} as a predictor, from a column of its own"
+    clock = f"gr={group}, time={lag.time}"
+    remedy, step = f"add first({outcome.name}, {clock})", "" if lag.step is None else f", step={lag.step!r}"
     if outcome.coding.is_gaussian:
-        remedy = f"write lag(within({outcome.name}, gr={group}, latent=True), gr={group}, time={lag.time}), or {remedy}"
+        remedy = f"write lag({outcome.name}, {clock}, latent=True{step}), or {remedy}"
     if mean is not None:
         is_biased = length < _LONG_WHEN_CENTRED
         advice = (
@@ -61,6 +62,10 @@ def _finding(fit: Fit, linear: Linear, term: Term, lag: Special, own: set[str]) 
 def _holds_first_values(fit: Fit, linear: Linear, lag: Special) -> bool:
     """Whether the group-level predictors add up to the lag in each group's earliest row, or nearly so."""
     assert lag.group is not None and lag.time is not None
+    if any(
+        own.kind == "first" and own.variable == lag.variable for lazy in linear.expressions() for own in specials(lazy)
+    ):
+        return True
     rows, grouping = fit.design.outcome.measurements(fit.design.sample).rows, fit.design.sample.grouping(lag.group)
     order = np.asarray(rows[lag.time].argsort())
     earliest = order[np.unique(rows.pick(grouping.codes)[order], return_index=True)[1]]

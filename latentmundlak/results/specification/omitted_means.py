@@ -32,7 +32,7 @@ _MOST_VALUES, _MOST_COLUMNS = 2_000_000, 100
 
 def omitted_means(fit: Fit) -> Iterator[Finding]:
     outcome, linear = fit.design.outcome, fit.design.outcome.predictors[fit.design.outcome.parent]
-    is_single = not (outcome.coding.coefficient_levels or outcome.spec.own_lag or fit.plans(True).needs_pymc)
+    is_single = not (outcome.coding.coefficient_levels or outcome.series or fit.plans(True).needs_pymc)
     if not isinstance(linear, Linear) or not is_single or sum(term.width for term in linear.slopes) > _MOST_COLUMNS:
         return
     means = [s for s in outcome.spec.response.specials() if s.kind in LISTING_KINDS and s.group]

@@ -1,6 +1,7 @@
 """The design that a model of format 1 or 2 was fitted with. Its latent means are the adjusted ones."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
@@ -16,18 +17,21 @@ from latentmundlak.design.names import environment
 from latentmundlak.design.origins import Terms
 from latentmundlak.design.predictors import add_written_predictors
 from latentmundlak.design.records import Design, Variable
+from latentmundlak.design.series import attach_series
 from latentmundlak.formula.calls import exact_text
 from latentmundlak.formula.description import describe
 from latentmundlak.formula.variables import variables_of
 from latentmundlak.spec.model import SubModel
 from latentmundlak.spec.terms import Alone, Generated, GroupKey, Mean, Origin
 from latentmundlak.storage.migration.meanings import coding_as_then
+from latentmundlak.storage.migration.series import series_as_then
 from latentmundlak.storage.recipe import Recipe, shadowed_specials
 
 
 def design_as_then(recipe: Recipe, idata: xr.DataTree, rules: int) -> Design:
     description, options = describe(recipe.formulas, shadowed_specials(recipe.namespace)), recipe.options
     specs, env = variables_of(description), environment([recipe.namespace])
+    specs = {name: replace(s, is_correlated=s.is_correlated and not s.own_lag) for name, s in specs.items()}
     frame = cleaned_columns(list(specs.values()), recipe.data, options.categorical)
     # Every formula read labels as Bambi does.
     kept = complete_rows(sample_of(specs, frame, None, env, is_plain=True), specs, dropna=True)
@@ -48,6 +52,7 @@ def design_as_then(recipe: Recipe, idata: xr.DataTree, rules: int) -> Design:
         terms.add_submodel(variable, submodel)
     design = named_design(sample, variables, description)
     design.blocks = correlation_blocks(variables, description.rescor, sample)
+    attach_series(design, series_as_then(design))
     return design
 
 

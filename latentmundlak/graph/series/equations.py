@@ -1,0 +1,175 @@
+"""Reads the equations of a series off its members' predictors.
+
+The state holds what each member's inputs add, and then each member's deviation from its level.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from latentmundlak.design.carried import member_in
+from latentmundlak.design.columns import Term
+from latentmundlak.design.records import Variable
+from latentmundlak.expression.algebra import NotLinear, linear_form, substitute
+from latentmundlak.expression.nodes import ONE, ZERO, Node, apply, data, leaves, sqrt
+from latentmundlak.formula.calls import Special
+from latentmundlak.graph import predictors, slopes
+from latentmundlak.graph.scope import PendingLag, Scope
+from latentmundlak.graph.series.chain import Chain
+from latentmundlak.graph.series.matrices import Matrix, Vector, applied, diagonal, inner
+
+_LEAST_INPUT = 1e-9  # of the member's variance: keeps the state's covariance regular where a coefficient is zero
+_INPUT_RANGE = -0.9, 0.98  # of the inputs' autocorrelation
+
+
+def without_lag(node: Node) -> Node:
+    """A series' previous deviation from its level is zero on average."""
+    return substitute([node], dict.fromkeys(leaves([node], PendingLag), ZERO))[0]
+
+
+class Equations:
+    def __init__(self, scope: Scope, chain: Chain) -> None:
+        self.scope, self.chain, self.series, self.members = scope, chain, chain.series, chain.members
+        self.records = dict(zip(self.members, self.series.members, strict=True))
+        self.fed = [variable for variable in self.members if self.records[variable].inputs]
+        self.places = {variable: len(self.fed) + index for index, variable in enumerate(self.members)}
+        self.size = len(self.fed) + len(self.members)
+        self.lags, self.same_time, self.noise = (diagonal([ZERO] * self.size) for _ in range(3))
+        self.inputs, self.levels, self.bases = (dict[Variable, Node]() for _ in range(3))
+        self.offsets = dict.fromkeys(self.members, ZERO)  # of the level, from what the lag is measured from
+        for variable in self.members:
+            self._read_lags(variable)
+            self._read_level(variable)
+        self._add_inputs()
+        for variable, place in self.places.items():
+            self.bases[variable] += inner(self.lags[place][len(self.fed) :], [*self.offsets.values()])
+            if self.records[variable].has_ar:
+                ar = scope.scalar_parameter(variable, "ar")
+                self.lags[place] = [ar if at == place else -ar * b for at, b in enumerate(self.same_time[place])]
+        sds = dict(zip(self.members, self._by_group([*map(scope.residual_sd, self.members)]), strict=True))
+        for first, i in self.places.items():
+            for second, j in list(self.places.items())[: i - len(self.fed) + 1]:
+                self.noise[i][j] = self.noise[j][i] = scope.correlation(first, second) * sds[first] * sds[second]
+
+    @cached_property
+    def state(self) -> Vector:
+        deviations = [self.chain.scope.true_value(variable) - self.levels[variable] for variable in self.members]
+        return [*(self.inputs[variable] for variable in self.fed), *deviations]
+
+    @property
+    def coefficients(self) -> Vector:
+        return [entry for matrix in (self.lags, self.same_time, self.noise) for row in matrix for entry in row]
+
+    def regressors(self, variable: Variable) -> list[int]:
+        """The places of the inputs, and of the members whose present values reach this one."""
+        found = [self.places[variable]]
+        for place in found:
+            found += [at for at, slope in enumerate(self.same_time[place]) if slope is not ZERO and at not in found]
+        return sorted({*range(len(self.fed)), *found[1:]})
+
+    def _by_group(self, nodes: Vector) -> Vector:
+        return slopes.by_group(nodes, self.chain.rows, self.chain.group)
+
+    def _read_lags(self, variable: Variable) -> None:
+        scope, written = self.scope, variable.spec.latent_lags
+        try:
+            form = linear_form(scope.predictor(variable, variable.parent, 0), lambda node: isinstance(node, PendingLag))
+        except NotLinear:
+            raise written[0].place.error(
+                f"The lags in the formula of {variable.name} must enter linearly, or its distribution is not known."
+            ) from None
+        self.bases[variable] = form.get(ONE, ZERO)
+        for lag in written:
+            other = scope.design.variables[lag.x.variable]
+            (slope,) = self._by_group([form.get(scope.own_lag(other), ZERO)])
+            if not (scope.sample.is_new or self.chain.group.is_within(slope.unit)) and (
+                other is variable or self.series.frees_start
+            ):
+                raise lag.place.error(f"The slope of {lag} may vary between groups, but not within them.")
+            self.lags[self.places[variable]][self.places[other]] = slope
+
+    def _read_level(self, variable: Variable) -> None:
+        scope, record, linear, group = self.scope, self.records[variable], variable.main, self.series.clock.group
+        inputs = [variable.term_at(place) for place in record.inputs]
+        present = [variable.term_at(place) for place, _ in record.same_time]
+        rest = predictors.linear(scope, variable, linear, only=lambda term: term not in (*inputs, *present))
+        level = without_lag(rest) if inputs or present else self.bases[variable]
+        for parameter, centres in scope.table.centring(linear):
+            for place in (p for p, _ in record.same_time if variable.term_at(p) is parameter.slot.term):
+                level -= inner(slopes.coefficients(scope, variable, place), [*map(data, centres)])
+        for (place, name), term in zip(record.same_time, present, strict=True):
+            other = scope.design.variables[name]
+            factor, lazy = next((at, lazy) for at, lazy in enumerate(term.expressions) if member_in(lazy, [other]))
+            (slope,) = self._by_group([slopes.slope_in(scope, variable, place, factor)])
+            is_centred = isinstance(lazy, Special) and lazy.kind == "within"
+            level += slope * (self.levels[other] - (scope.expected_value(other, lazy.group) if is_centred else ZERO))
+            self.same_time[self.places[variable]][self.places[other]] += slope
+        if inputs:
+            own, usual = (
+                predictors.linear(scope, variable, linear, at=at, only=inputs.__contains__) for at in (None, group)
+            )
+            usual += self._trend(variable)
+            drift = ZERO if group in variable.true_means else self._drift(variable)
+            self.inputs[variable] = own - usual - drift
+            self.offsets[variable] = drift / (1 - self.lags[self.places[variable]][self.places[variable]])
+            self.same_time[self.places[variable]][self.fed.index(variable)] = ONE
+            level += usual + self.offsets[variable]
+        self.levels[variable] = level
+
+    def _input_coefficients(self, variable: Variable) -> Vector:
+        return [
+            own for place in self.records[variable].inputs for own in slopes.coefficients(self.scope, variable, place)
+        ]
+
+    def _trend(self, variable: Variable) -> Node:
+        """What the inputs add because they follow the schedule."""
+        record, sample, group = self.records[variable], self.scope.sample, self.series.clock.group
+        if record.trends is None:
+            return ZERO
+
+        def centred(term: Term) -> np.ndarray:
+            means = variable.mean_columns.get((group, term))
+            centres = means(sample)[sample.grouping(group).codes] if means else term.means
+            return np.asarray(term.observed(self.scope.layout(variable).rows) - centres)
+
+        columns = np.hstack([centred(variable.term_at(place)) for place in record.schedule]) @ record.trends
+        return inner(
+            self._input_coefficients(variable), [data(own, self.chain.rows, is_value=True) for own in columns.T]
+        )
+
+    def _drift(self, variable: Variable) -> Node:
+        """What the inputs add on average to an adjusted mean, which holds at their grand means."""
+        scope, group, total = self.scope, self.series.clock.group, ZERO
+        for place in self.records[variable].inputs:
+            term = variable.term_at(place)
+            other = scope.design.variables.get(term.name)
+            if not term.factors and not (other and group in other.spec.mean_groups):
+                means = scope.sample.group_means(group, term, lambda sample, term=term: term.observed(sample.all_rows))  # type: ignore[misc]
+                columns = [data(own, self.chain.group, is_value=True) for own in (means - term.means).T]
+                total += inner(slopes.coefficients(scope, variable, place), columns)
+        return total
+
+    def _add_inputs(self) -> None:
+        """Between the rows, what the inputs add is an autoregression with the moments that they have in the data."""
+        weights = [self._input_coefficients(variable) for variable in self.fed]
+        ends = np.cumsum([0, *map(len, weights)])
+
+        def moment(products: np.ndarray, i: int, j: int) -> Node:
+            block: Matrix = [[*map(data, row)] for row in products[ends[i] : ends[i + 1], ends[j] : ends[j + 1]]]
+            measured = self.fed[i].measurements(self.scope.design.sample)
+            least = data(_LEAST_INPUT * measured.primary[measured.observed].var()) if i == j else ZERO
+            return inner(weights[i], applied(block, weights[j])) + least
+
+        for i in range(len(self.fed)):
+            near, *far = (moment(products, i, i) for products in self.series.changes)
+            if far:
+                self.lags[i][i] = apply(
+                    "minimum", apply("maximum", far[0] / near - 1, _INPUT_RANGE[0]), _INPUT_RANGE[1]
+                )
+            for j in range(i + 1):
+                growth = sqrt((1 + self.lags[i][i]) * (1 + self.lags[j][j]))
+                self.noise[i][j] = self.noise[j][i] = growth * (
+                    near if i == j else moment(self.series.changes[0], i, j)
+                )
