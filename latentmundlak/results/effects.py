@@ -17,6 +17,7 @@ from latentmundlak.results.intervening.averages import Averages
 from latentmundlak.results.intervening.changes import Change, Changes
 from latentmundlak.results.intervening.exposures import PER_UNIT
 from latentmundlak.results.intervening.scales import SCALES, Scaler, direction_of
+from latentmundlak.results.lagged import lagged_effects
 from latentmundlak.results.reliability import reliabilities
 from latentmundlak.results.robust import Robust
 from latentmundlak.results.scalars import UNBOUNDED, estimate
@@ -26,7 +27,7 @@ from latentmundlak.support.arguments import require_choice, require_probability
 
 @dataclass(frozen=True)
 class Effect:
-    """`effect` is within, contextual, between, reliability, or one of the first three after 'indirect_'."""
+    """`effect` is within, contextual or between, perhaps after 'indirect_'; or reliability, lagged or long_run."""
 
     effect: str
     response: str
@@ -52,7 +53,8 @@ def _found(fit: Fit, means: Any, at: Any, scale: str, plain: tuple[str, ...] = (
     require_choice("scale", scale, SCALES)
     averages = Averages(fit)
     scaler = Scaler(averages, scale)
-    changes = [scaler.checked(change) for change in Changes(averages, means, at, scale == "response", plain)]
+    found = Changes(averages, means, at, scale == "response", plain)
+    changes = [scaler.checked(change) for change in found]
     rows = [(change, level) for change in changes for level in change.slopes]
     values = averages.of_each([(change.slopes[level], change.target.variable) for change, level in rows])
     draws = dict(zip(((id(change), level) for change, level in rows), values, strict=True))
@@ -67,6 +69,10 @@ def _found(fit: Fit, means: Any, at: Any, scale: str, plain: tuple[str, ...] = (
         told = [_effect(scaler, change, level, draws[id(change), level]) for change in own for level in change.slopes]
         effects += [replace(first, note="; ".join(filter(None, [first.note, *lost]))) for first in told[:1]] + told[1:]
         effects += [e for e in _reliabilities(averages, own) if not any(_is_same_mean(e, other) for other in effects)]
+    if scale != "ratio":
+        unit = "standardized within each group" if scale == "standardized" else PER_UNIT
+        lagged = lagged_effects(averages, found.builder, scale == "standardized")
+        effects += [Effect(own.effect, own.response, own.variable, own.group, own.draws, unit) for own in lagged]
     return effects, left_out
 
 

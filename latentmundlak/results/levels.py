@@ -16,7 +16,7 @@ from latentmundlak.results.fit import Fit
 from latentmundlak.results.intervening import moves
 from latentmundlak.results.intervening.averages import Averages, without_lag
 from latentmundlak.results.intervening.decomposition import decomposed
-from latentmundlak.results.intervening.slopes import autoregression_of
+from latentmundlak.results.lagged import carried_variance
 
 # The variance of the error behind a threshold.
 _THRESHOLD_VARIANCES = {"logit": math.pi**2 / 3, "probit": 1.0, "cloglog": math.pi**2 / 6}
@@ -37,7 +37,9 @@ def levels_of(fit: Fit, variable: Variable) -> list[GroupKey]:
     sample = fit.design.sample
     keys = [*filter(None, [variable.spec.level])]
     keys += [effect.group for _, linear in variable.linear_predictors() for effect in linear.effects]
-    keys += [s.group for s in moves.outermost_specials(variable.expressions()) if s.group and s.kind != "lag"]
+    keys += [
+        s.group for s in moves.outermost_specials(variable.expressions()) if s.group and s.kind not in ("lag", "first")
+    ]
     found: list[GroupKey] = []
     for key in sample.finest_first(dict.fromkeys(keys)):
         found += [key] * (not any(sample.are_same(key, other) for other in found))
@@ -64,7 +66,7 @@ def common_part(averages: Averages, variable: Variable) -> Node:
 def level_variances(fit: Fit, variable: Variable | None = None) -> dict[GroupKey | None, LevelVariance]:
     """On the link scale. The rows' level has the key None, and comes first."""
     variable, averages = variable or fit.design.outcome, Averages(fit)
-    builder, levels = averages.builder, levels_of(fit, variable)
+    levels = levels_of(fit, variable)
     formula = variable.predictors[variable.parent]
     if not isinstance(formula, Linear) or variable.coding.coefficient_levels:
         raise ModelError(f"{variable.name} has no single linear predictor, so its variance has no levels.")
@@ -76,9 +78,9 @@ def level_variances(fit: Fit, variable: Variable | None = None) -> dict[GroupKey
         own = [node for node in effects if level_named(fit, levels, node.group or ()) == level]
         between, within = _of_group_effects(averages, predictor, own, effects, variable, level)
         unexplained |= {level: unexplained[level] + between, None: unexplained[None] + within}
-    if variable.spec.own_lag is not None:
-        inertia = np.minimum(averages.of(autoregression_of(builder, variable), variable) ** 2, 0.999)
-        explained[None] = explained[None] + (explained[None] + unexplained[None]) * inertia / (1 - inertia)
+    if variable.series is not None:  # what lags carry over counts as explained, and what residuals do as unexplained
+        part = explained if variable.spec.latent_lags else unexplained
+        part[None] = part[None] + carried_variance(averages, variable)
     return {key: LevelVariance(explained[key], unexplained[key]) for key in (None, *levels)}
 
 

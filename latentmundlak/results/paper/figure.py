@@ -64,7 +64,7 @@ def _panel(axes: Any, effects: list[Effect], prob: float) -> None:
     texts, decimals = [], decimals_for([effect.draws.std() for effect in effects])
     for place, effect in enumerate(effects):
         mean, _, lower, upper = estimate(effect.draws, prob, is_ratio=effect.is_ratio).values()
-        color, marker = _STYLES[effect.effect.removeprefix("indirect_")]
+        color, marker = _STYLES.get(effect.effect.removeprefix("indirect_"), (MUTED, "^"))
         face = "white" if effect.effect.startswith("indirect_") else color
         axes.plot([lower, upper], [place, place], color=color, linewidth=1.8, solid_capstyle="butt")
         axes.plot(mean, place, marker, color=color, markerfacecolor=face, markersize=5.5)

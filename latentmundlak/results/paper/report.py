@@ -84,8 +84,8 @@ def _parameters(subject: Subject) -> Iterator[Row]:
     shown = [effect.draws for effect in subject.link_effects if subject.scale in ("link", "ratio")]
     found = [(s, s.slot) for s in scalars_of(subject.fit) if s.slot and _is_written(subject.fit.design, s.slot)]
     for scalar, slot in sorted(found, key=lambda pair: (not _is_main(pair[1]), pair[1].kind != "slope")):
-        if slot.is_generated or (slot.kind, slot.parameter) == ("scalar", "baseline"):
-            continue  # nobody wrote them
+        if slot.is_generated or (slot.kind == "scalar" and slot.parameter.startswith(("baseline", "start_"))):
+            continue  # a model needs them, but they answer no question
         if slot.kind == "slope" and any(np.allclose(scalar.draws, draws, rtol=1e-6, atol=0) for draws in shown):
             continue
         draws = subject.robust.widened_one(scalar.draws) if subject.robust else scalar.draws
