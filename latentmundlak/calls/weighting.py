@@ -23,6 +23,8 @@ def check_design(design: Design) -> None:
     if not sample.stages:
         return
     _ = sample.weights  # which checks their values
+    for name in (name for name, variable in design.variables.items() if variable.spec.additions.index):
+        raise ModelError(f"sampling_weights= cannot tell the weights of {name}'s index(). Use mi({name}, gr=) instead.")
     stages = [_checked_stage(sample, level, column) for level, column in sample.stages if level != ROWS]
     for first, second in itertools.combinations(dict.fromkeys([*stages, *design.groups()]), 2):
         if not (sample.nests(first, second) or sample.nests(second, first)):
