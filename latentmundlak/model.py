@@ -337,6 +337,10 @@ class Model(Answers, adapter.BambiModel):
         """
         return description_table(self.design, by)
 
+    def explain(self, inference_method: str = "nutpie", collapse: bool | None = None) -> pd.DataFrame:
+        """What `fit()` would do with each unknown, and why: integrate it out or sample it. It needs no fit."""
+        return fitting.explained(self.table, self._current_backend(), inference_method, collapse)
+
     def save(self, path: str | os.PathLike[str], idata: xr.DataTree) -> None:
         """Write the model, its data and the fit to one file. `load` reads it."""
         self._provenance.check(idata)

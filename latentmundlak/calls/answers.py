@@ -22,9 +22,11 @@ from latentmundlak.results.robust import robust_by
 from latentmundlak.results.table import Table
 from latentmundlak.results.variances import variances_table
 from latentmundlak.support.arguments import (
+    as_dict,
     require,
     require_flags,
     require_keywords,
+    require_probability,
 )
 
 if TYPE_CHECKING:
@@ -117,6 +119,21 @@ class Answers(ABC):
 
         require_keywords("plot_effects()", options, ("prob", "exposures", "labels", "robust", *_EFFECT_OPTIONS))
         return plot_effects(Subject(self.read(idata), prob, exposures, labels, robust, options))
+
+    def plot_network(
+        self,
+        idata: xr.DataTree,
+        prob: float = 0.95,
+        *,
+        scale: str = "standardized",
+        labels: Mapping[str, str] | None = None,
+        at: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """A Matplotlib figure of the lagged effects among the members of a series. `scale` and `at` go to `effects`."""
+        from latentmundlak.results.network import plot_network
+
+        require_probability("prob", prob)
+        return plot_network(effects.effect_draws(self.read(idata), None, at, scale), prob, as_dict("labels", labels))
 
     def draws(self, idata: xr.DataTree, name: str, groups: Any = None) -> xr.DataArray:
         """Draws of a group effect or latent value, also if it was too large to store.

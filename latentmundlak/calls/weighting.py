@@ -15,7 +15,9 @@ from latentmundlak.expression.weighting import is_weighted
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.groupings import grouping_named
 from latentmundlak.results.robust import LEAST_CLUSTERS
+from latentmundlak.sampling.native import unintegrable
 from latentmundlak.sampling.plan import Plan
+from latentmundlak.sampling.rules import weighted_normals
 
 
 def check_design(design: Design) -> None:
@@ -98,8 +100,9 @@ def check_plan(plan: Plan) -> None:
         return
     for name in plan.hsgp_terms:
         raise ModelError(f"sampling_weights= is not possible with {name}. Use a spline, bs(), in its place.")
-    unknowns = [*leaves([observation.density for observation in plan.observations], Given), *plan.density.sampled()]
-    if names := dict.fromkeys(node.name for node in unknowns if node.unit is not None and is_weighted(node.home)):
+    given = leaves([observation.density for observation in plan.observations], Given)
+    names = [node.name for node in given if node.unit is not None and is_weighted(node.home)]
+    if names := list(dict.fromkeys(names or unintegrable(plan))):
         raise ModelError(
             f"sampling_weights= needs all unknowns of a weighted row or group integrated out, which is not possible "
             f"for {listing(names)}. Use normal group effects and fewer of them, or between() in place of latent()."
@@ -111,6 +114,11 @@ def check_approach(approach: Approach) -> None:
         raise ModelError(
             f"sampling_weights= is not possible with {approach.why_general}: that samples the general model, which "
             "has no weights. Leave it out, or pass collapse=True."
+        )
+    if approach.why_pymc and (normals := weighted_normals(approach.plan.density)):
+        raise ModelError(
+            f"sampling_weights= is not possible with {approach.why_pymc}: PyMC would have to sample "
+            f"{listing(normal.name for normal in normals)}, which the weights need integrated out. Leave it out."
         )
 
 

@@ -7,17 +7,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import xarray as xr
 
 from latentmundlak.design.records import Design
 from latentmundlak.design.stages import stage_levels
+from latentmundlak.expression.numeric import Evaluator
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.priors.kinds import PerLevel, support
 from latentmundlak.results.fit import Fit
-from latentmundlak.results.groupings import groupings_of
+from latentmundlak.results.groupings import groupings_of, nested_in
 from latentmundlak.results.robust import Robust, robust_within, standardised
 from latentmundlak.results.scalars import scalar_names
-from latentmundlak.results.tree import tree_of
+from latentmundlak.results.tree import dataset, labelled, tree_of
 from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.plan import Plan
 
@@ -39,11 +41,8 @@ def clusters_of(design: Design) -> GroupKey | None:
 
 def adjusted(plans: Callable[[bool], Plan], seed: int, plan: Plan, raw: RawDraws) -> RawDraws:
     """The parameters as they were sampled go to a group of their own."""
-    fit, key = (
-        Fit(plan.table, plans, tree_of(plan, replace(raw, warmup=None), seed, True)),
-        clusters_of(plan.table.design),
-    )
-    name = "row" if key is None else ":".join(key)
+    key = clusters_of(plan.table.design)
+    fit, name = Fit(plan.table, plans, _as_sampled(plan, raw, seed, key)), "row" if key is None else ":".join(key)
     lower, upper = _bounds(plan.table)
     free = _moved(_opened(raw.vector, lower, upper), robust_within(fit, key, name, "The robust covariance"))
     vector = np.where(np.ptp(raw.vector, axis=1, keepdims=True) > 0, _closed(free, lower, upper), raw.vector)
@@ -51,6 +50,18 @@ def adjusted(plans: Callable[[bool], Plan], seed: int, plan: Plan, raw: RawDraws
         vector[parameter.positions] = _constrained(parameter, vector[parameter.positions])
     sampled = fit.posterior[scalar_names(fit)].assign_attrs(clusters=name)
     return replace(raw, vector=vector, groups={**raw.groups, Fit.UNADJUSTED: sampled})
+
+
+def _as_sampled(plan: Plan, raw: RawDraws, seed: int, key: GroupKey | None) -> xr.DataTree:
+    """The groups' values are drawn only if the clusters take some of them as given."""
+    design = plan.table.design
+    if raw.variables or not set(design.groups()) <= set(nested_in(design, key) if key else ()):
+        return tree_of(plan, replace(raw, warmup=None), seed, omit_offsets=True)
+    found = plan.table.reported(raw.vector)
+    for output in (output for output in plan.outputs.values() if output.unit is None):
+        found[output.name] = (), np.broadcast_to(Evaluator(raw.vector)([output.nodes[()]])[0], raw.vector.shape[1])
+    variables = {name: labelled(dims, values, raw.chains) for name, (dims, values) in found.items()}
+    return xr.DataTree.from_dict({"posterior": dataset(plan.table, variables, {})})
 
 
 def _moved(draws: np.ndarray, robust: Robust) -> np.ndarray:
