@@ -105,7 +105,8 @@ def check_plan(plan: Plan) -> None:
     if names := list(dict.fromkeys(names or unintegrable(plan))):
         raise ModelError(
             f"sampling_weights= needs all unknowns of a weighted row or group integrated out, which is not possible "
-            f"for {listing(names)}. Use normal group effects and fewer of them, or between() in place of latent()."
+            f"for {listing(names)}. Use normal group effects and fewer of them, and let none multiply a latent value: "
+            "write (1 + x|g) for a slope beside latent(x, gr=g)."
         )
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 
 from latentmundlak.design.records import Design
 from latentmundlak.design.stages import stage_levels
-from latentmundlak.expression.numeric import Evaluator
+from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.priors.kinds import PerLevel, support
@@ -59,7 +59,8 @@ def _as_sampled(plan: Plan, raw: RawDraws, seed: int, key: GroupKey | None) -> x
         return tree_of(plan, replace(raw, warmup=None), seed, omit_offsets=True)
     found = plan.table.reported(raw.vector)
     for output in (output for output in plan.outputs.values() if output.unit is None):
-        found[output.name] = (), np.broadcast_to(Evaluator(raw.vector)([output.nodes[()]])[0], raw.vector.shape[1])
+        (values,) = Evaluator(raw.vector, at_zero(None))([output.nodes[()]])
+        found[output.name] = (), np.broadcast_to(values, raw.vector.shape[1])
     variables = {name: labelled(dims, values, raw.chains) for name, (dims, values) in found.items()}
     return xr.DataTree.from_dict({"posterior": dataset(plan.table, variables, {})})
 

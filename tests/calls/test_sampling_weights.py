@@ -118,6 +118,49 @@ def test_a_stage_without_unknowns_counts_with_the_rows():
     assert log_likelihood(model, LATENT | {"between(x, gr=g)": 0.4}) == pytest.approx(expected)
 
 
+def binary_outcome(rows, weights, values):
+    x, b = (on_grid(rows)[name] for name in "xb")
+    chances = special.expit(values["Intercept"] + 0.8 * x + 0.4 * MEAN + EFFECT)
+    return integrated(weights, stats.norm.logpdf(x, MEAN, 1.1) + stats.bernoulli.logpmf(b, chances))
+
+
+def discrete_gaps(rows, weights, values):
+    seen, y, terms = rows.d_gaps.to_numpy()[:, None, None], on_grid(rows)["y"], []
+    for value in (0, 1):
+        joint = stats.norm.logpdf(y, values["Intercept"] + 0.8 * value + EFFECT, 1.2) + np.log(0.5)
+        terms.append(np.where(seen == 1 - value, -np.inf, joint))
+    return integrated(weights, np.logaddexp(*terms))
+
+
+WITHOUT_CLOSED_FORM = {
+    binary_outcome: (lm.bf("b ~ x + latent(x, gr=g) + (1|g)", family="bernoulli"), LATENT),
+    discrete_gaps: (
+        lm.bf("y ~ mi(d_gaps) + (1|g)") + lm.bf("d_gaps | mi() ~ 1", family="bernoulli"),
+        {"mi(d_gaps)": 0.8, "1|g_sigma": 0.6, "sigma": 1.2, "d_gaps_Intercept": 0.0},
+    ),
+}
+
+
+@pytest.mark.parametrize("integral", WITHOUT_CLOSED_FORM)
+def test_a_weight_multiplies_the_integral_that_has_no_closed_form(integral):
+    """With all but the intercept held, its pseudo-posterior and its sandwich follow from a grid."""
+    data, (formula, values) = weighted_data([3, 4, 6, 5] * 10), WITHOUT_CLOSED_FORM[integral]
+    priors = {name: f"constant({value})" for name, value in values.items()} | {"Intercept": "normal(0, 100)"}
+    model = lm.Model(formula, data, priors=priors, center_predictors=False, sampling_weights=WEIGHTS)
+    idata = model.fit(draws=2000, **FIT)
+    sampled = idata["unadjusted_posterior"]["Intercept"].to_numpy()
+    grid = sampled.mean() + sampled.std() * np.linspace(-4, 4, 9)
+    groups = [rows for _, rows in data.groupby("g")]
+    logs = np.array([[integral(rows, effective(rows.rw), {"Intercept": at}) for at in grid] for rows in groups])
+    logs *= effective([rows.gw.iloc[0] for rows in groups])[:, None]
+    masses = special.softmax(logs.sum(axis=0))
+    mean, variance = masses @ grid, masses @ (grid - masses @ grid) ** 2
+    assert (sampled.mean() - mean) / np.sqrt(variance) == pytest.approx(0, abs=0.06)
+    assert sampled.std() == pytest.approx(np.sqrt(variance), rel=0.04)
+    sandwich = variance * np.linalg.norm((logs[:, 5] - logs[:, 3]) / (grid[5] - grid[3]))
+    assert 1 < idata["posterior"]["Intercept"].std() / sandwich < 1.2  # few clusters widen it
+
+
 def survey_sandwich(x, residuals, weights, clusters, slopes=1.0):
     """The linearisation variance of survey regression, for clusters drawn with replacement."""
     bread = np.linalg.inv(x.T @ (x * (weights * slopes)[:, None]))
@@ -201,7 +244,8 @@ def test_bounded_parameters_stay_inside_their_bounds():
     model = lm.Model("o ~ w", data.assign(o=data.o.cat.as_ordered()), family="cumulative", sampling_weights=WEIGHTS)
     assert (np.diff(model.fit(**FIT)["posterior"]["threshold"]) > 0).all()
     priors = {"x": lm.Prior("Uniform", lower=0.9, upper=1.0)}
-    posterior = lm.Model("w ~ x + (1 + v | g)", data, priors=priors, sampling_weights=WEIGHTS).fit(**FIT)["posterior"]
+    posterior = lm.Model("w ~ x + (1 + v|p|g)", data, priors=priors, sampling_weights=WEIGHTS).fit(**FIT)["posterior"]
+    assert abs(posterior["cor(1|g, v|g)"]).max() <= 1
     assert 0.9 <= posterior["x"].min() < posterior["x"].max() <= 1
     assert min(posterior[name].min() for name in ("1|g_sigma", "v|g_sigma")) >= 0
 
