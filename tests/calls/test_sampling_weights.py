@@ -133,7 +133,10 @@ def discrete_gaps(rows, weights, values):
 
 
 WITHOUT_CLOSED_FORM = {
-    binary_outcome: (lm.bf("b ~ x + latent(x, gr=g) + (1|g)", family="bernoulli"), LATENT),
+    binary_outcome: (
+        lm.bf("b ~ x + latent(x, gr=g) + (1|g)", family="bernoulli"),
+        {k: v for k, v in LATENT.items() if k != "sigma"},
+    ),
     discrete_gaps: (
         lm.bf("y ~ mi(d_gaps) + (1|g)") + lm.bf("d_gaps | mi() ~ 1", family="bernoulli"),
         {"mi(d_gaps)": 0.8, "1|g_sigma": 0.6, "sigma": 1.2, "d_gaps_Intercept": 0.0},
