@@ -2,7 +2,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 UV := $(or $(shell command -v uv),.tools/bin/uv)
-PYTEST := $(BIN)/pytest --numprocesses=logical
+PYTEST := $(BIN)/pytest --numprocesses=logical --dist=loadfile
 
 .PHONY: demo test lint examples docs reference lowest lock
 

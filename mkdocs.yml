@@ -10,14 +10,19 @@ theme:
 
 nav:
   - Start: index.md
+  - Worked papers:
+      - Schools and wages: papers.md
+      - Siblings and times to events: survival.md
+      - Surveys and imputed data: surveys.md
+      - Diaries and panels: series.md
   - Guide:
       - The true mean: true-mean.md
       - Effects: effects.md
       - Choosing an estimator: choosing.md
       - Extensions: extensions.md
+      - Shares: shares.md
       - Fitting: fitting.md
       - Reporting: reporting.md
-      - Two worked papers: papers.md
       - Prediction and scoring: prediction.md
       - Interpreting: interpret.md
       - Comparing estimators: comparisons.md
@@ -34,6 +39,7 @@ nav:
       - API: api.md
   - Background:
       - Mathematics: mathematics.md
+      - Sampling: sampling.md
       - Evidence: evidence.md
       - Performance: performance.md
       - Architecture: architecture.md

@@ -16,11 +16,11 @@ from latentmundlak.studies import forest
 from latentmundlak.studies.conditional import Discordance
 from latentmundlak.studies.ladder import Estimator
 from latentmundlak.studies.lineup import Lineup
-from latentmundlak.studies.progress import progress_bar
 from latentmundlak.studies.quantities import EFFECTS, FAILED, NOT_ESTIMATED, NUMBERS, empty_row, roles, rows_of
 from latentmundlak.studies.question import Question, mean_predictor
 from latentmundlak.studies.running import Result, run, split_options
 from latentmundlak.support.arguments import as_dict, require, require_flags
+from latentmundlak.support.progress import progress_bar
 
 COLUMNS = ["estimator", "quantity", *NUMBERS, "seconds", "scale", "status", "note"]
 _KINDS = ("effect", "slope", "intercept", "other")

@@ -22,13 +22,13 @@ from latentmundlak.studies.designs import siblings
 from latentmundlak.studies.journal import Journal, Record
 from latentmundlak.studies.lineup import Lineup
 from latentmundlak.studies.performance import RESERVED, Study
-from latentmundlak.studies.progress import progress_bar
 from latentmundlak.studies.quantities import FAILED
 from latentmundlak.studies.question import Question
 from latentmundlak.studies.running import Result, run, split_options
 from latentmundlak.studies.truth import true_value, truth_of
 from latentmundlak.studies.workers import results_of
 from latentmundlak.support.arguments import require, require_count, require_flags
+from latentmundlak.support.progress import progress_bar
 from latentmundlak.support.threads import SharedSetting, bounded_cores
 
 _QUESTION = ("formula", "exposure", "group")
