@@ -43,6 +43,7 @@ from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 from latentmundlak.results.groupings import grouping_named, nested_in
 from latentmundlak.results.integration import at_modes, opened, separable
+from latentmundlak.results.many_normals import has_many, integrated_by_points
 from latentmundlak.results.quadrature import Quadrature
 from latentmundlak.results.scalars import scalar_names
 from latentmundlak.results.tree import dataset, labelled
@@ -205,6 +206,8 @@ def _by_group(fit: Fit, key: GroupKey) -> np.ndarray:
 
     def integrated(kept: list[Observation]) -> np.ndarray:
         density = at_modes(_separable(kept, fitted), point, lambda *asked: fitted(*asked).mean(axis=1, keepdims=True))
+        if has_many(density, top):
+            return integrated_by_points(density, top, fit.vector)
         return _integrated(Quadrature(density, top, rows), fitted, top)
 
     joint, outcome = integrated(observations), fit.design.outcome

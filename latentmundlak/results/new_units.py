@@ -1,11 +1,15 @@
 """Draws the latent values of new groups and rows, given their measurements and never their outcome."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
-from latentmundlak.collapse.density import Density, collapsed
+from latentmundlak.collapse.density import Density, Part, collapsed, eliminated
 from latentmundlak.collapse.sites import with_sites
+from latentmundlak.errors import ModelError
 from latentmundlak.expression.blocks import over_draws
-from latentmundlak.expression.nodes import Choice, Node, StandardNormal, Unit, leaves, spread, walk
+from latentmundlak.expression.nodes import Choice, Node, StandardNormal, Sum, Unit, leaves, spread, walk
 from latentmundlak.expression.numeric import Evaluator, summed_to
 from latentmundlak.graph.builder import Builder
 from latentmundlak.graph.observations import Observation, observation_of
@@ -32,14 +36,35 @@ def conditioned(builder: Builder, roots: list[Node], fitted: FittedValues) -> Re
             if any(isinstance(n, StandardNormal | Choice) for n in walk([o.density, o.correction]))
         ]
         fitted.prepare([node for observation in observations for node in (observation.density, observation.correction)])
-        density = with_sites(collapsed(observations, _crossed(observations)), vector, fitted)
+        forward, others = _carried_forward(builder, observations)
+        density = with_sites(collapsed(others, _crossed(others)), vector, fitted)
+        density = replace(density, changes=(*forward.changes, *density.changes))
     fitted.prepare(roots)
     return Recovery(density, vector, _metropolis(density, fitted), fitted, fitted.seed, vector.shape[1])
+
+
+def _carried_forward(builder: Builder, observations: list[Observation]) -> tuple[Density, list[Observation]]:
+    """Members of a series without a measurement follow from all else, and say nothing of it. Also gives the rest."""
+    own = {
+        o: builder.chain(o.variable.series).normals_of(o.variable)
+        for o in observations
+        if o.variable.series and not o.is_counted.any()
+    }
+    others = [observation for observation in observations if observation not in own]
+    unknowns = {normal for normals in own.values() for normal in normals}
+    if unknowns.intersection(_normals(others)) or leaves([o.correction for o in own], Choice):
+        return Density(), observations
+    return eliminated([*own], set(_normals([*own])) - unknowns, math.inf), others
+
+
+def _normals(observations: list[Observation]) -> list[StandardNormal]:
+    return leaves([node for o in observations for node in (o.density, o.correction)], StandardNormal)
 
 
 def _crossed(observations: list[Observation]) -> list[StandardNormal]:
     """The normals of crossed groups. Integrating one set out would tie all elements of the other together."""
     normals = leaves([observation.density for observation in observations], StandardNormal)
+    normals = [normal for normal in normals if normal.home in normal.home.relatives]  # a series' gaps are no grouping
     return [n for n in normals if not all(n.home.is_within(m.home) or m.home.is_within(n.home) for m in normals)]
 
 
@@ -52,6 +77,19 @@ def _is_measured(builder: Builder, unknown: Node) -> bool:
     return slot.variable.spec.is_latent or builder.is_correlated(slot.effect)
 
 
+def _cluster(normal: StandardNormal, parts: list[Part]) -> Unit:
+    """The finest unit whose elements are independent, as far as this normal goes."""
+    sums = (node for node in leaves([part.node for part in parts], Sum) if normal in leaves([node], StandardNormal))
+    units = [*(part.unit for part in parts), *(node.unit for node in sums if node.unit)]
+    for cluster in sorted([normal.home, *normal.home.parents], key=lambda unit: unit.fineness, reverse=True):
+        if all(unit.is_within(cluster) for unit in units):
+            return cluster
+    raise ModelError(
+        f"New levels of {normal.home.name} cannot be drawn given rows of a series, which tie them together. "
+        "Leave that variable's values out of the new data, or predict fitted levels."
+    )
+
+
 def _metropolis(density: Density, fitted: FittedValues) -> dict[str, np.ndarray]:
     """Draws of the normals that no closed form covers, by independent proposals for all units at once."""
     normals, vector = density.sampled(), fitted.fit.vector
@@ -61,6 +99,7 @@ def _metropolis(density: Density, fitted: FittedValues) -> dict[str, np.ndarray]
         normal: [part for part in density.terms() if normal in leaves([part.node], StandardNormal)]
         for normal in normals
     }
+    clusters = {normal: _cluster(normal, terms[normal]) for normal in normals}
     sizes = [normal.home.size for normal in normals]
     sweeps = _SWEEPS if density.standardised.issuperset(normals) else _ROUGH_SWEEPS
 
@@ -80,7 +119,7 @@ def _metropolis(density: Density, fitted: FittedValues) -> dict[str, np.ndarray]
 
         current: dict[Node, np.ndarray] = {}
         for normal in normals * sweeps:
-            cluster = min([normal.home, *(part.unit for part in terms[normal])], key=lambda unit: unit.fineness)
+            cluster = clusters[normal]
             before = current[normal] if normal in current and len(normals) == 1 else weight(normal, cluster)
             old, state[normal] = state[normal], _PROPOSAL_SD * generator.standard_normal(state[normal].shape)
             after = weight(normal, cluster)

@@ -68,7 +68,8 @@ class Prediction:
         )
         recovery = conditioned(builder, roots, self.fitted)
         roots, sampled = recovery.density.recovered(roots), recovery.density.sampled()
-        innovations = (normal for series in builder.design.series for normal in builder.chain(series).normals())
+        members = ((v, v.series) for v in builder.design.variables.values() if v.series and not v.spec.has_true_value)
+        innovations = (normal for member, series in members for normal in builder.chain(series).normals_of(member))
         roots[:calm] = substitute(roots[:calm], {normal: ZERO for normal in innovations if normal not in sampled})
         return evaluate_in_blocks(roots, builder.units.rows, self.fit.vector, recovery.supply, rows)
 

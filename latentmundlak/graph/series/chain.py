@@ -100,13 +100,13 @@ class Chain:
     def flattening(self, variable: Variable) -> list[Piece]:
         """Takes the normals' own density out again: the equations of the series give an unknown value its law."""
         scale, pieces = self.placing(variable)[1], []
-        for normal in (own.normal for own in self._unknowns[variable]):
+        for normal in self.normals_of(variable):
             mask = indicator(np.ones(1) if normal.active is None else normal.active, normal.home)
             pieces.append(Piece(-mask, data(0), scale * scale, scale * normal, normal.home))
         return pieces
 
-    def normals(self) -> list[StandardNormal]:
-        return [own.normal for v in self.members if not v.spec.has_true_value for own in self._unknowns[v]]
+    def normals_of(self, variable: Variable) -> list[StandardNormal]:
+        return [own.normal for own in self._unknowns[variable]]
 
 
 def _read(variable: Variable, sample: Sample, is_shown: bool = True) -> Measurements:
