@@ -1,10 +1,15 @@
 """Each cluster's log likelihood near the posterior mean, with all that is unknown inside the cluster integrated out."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from latentmundlak.collapse.density import Density
 from latentmundlak.collapse.sites import with_sites
+from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.blocks import over_draws
-from latentmundlak.expression.nodes import Given, leaves
+from latentmundlak.expression.nodes import Given, Node, ParameterEntry, Unit, leaves, walk
+from latentmundlak.expression.numeric import Evaluator, Supply
 from latentmundlak.expression.weighting import weights_between
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.fit import Fit
@@ -38,6 +43,7 @@ class Clusters:
         if density.sampled():
             density = with_sites(density, self.centre, self._outer_means)
             density = at_modes(density, self.centre, self._outer_means)
+        density, self._products = _with_products_given(density, top, fit.vector, self.fitted)
         self.quadrature = Quadrature(density, top, builder.units.rows, is_rough=most_rows is not None)
         self.total, self.size = top.size, top.size
         if most_rows is not None:
@@ -52,6 +58,7 @@ class Clusters:
         """Cluster by point. A point is the mean under one row of `weights` of the draws, plus a column of `shifts`."""
         vectors = self.fit.vector @ weights.T + shifts
         outer = {node: self.fitted(node, np.arange(node.home.size)) @ weights.T for node in self.outer}
+        outer |= {node: draws @ weights.T for node, draws in self._products.items()}
 
         def compute(points: slice) -> np.ndarray:
             return self.quadrature(vectors[:, points], lambda node, index: outer[node][index, points], self._selection)
@@ -59,3 +66,27 @@ class Clusters:
         rows, count = self.fit.design.sample.size * self.size // self.total, vectors.shape[1]
         values = over_draws(compute, self.size, count, rows)
         return values if self._weights is None else values * self._weights[self.index, None]
+
+
+def _with_products_given(
+    density: Density, top: Unit, vector: np.ndarray, fitted: Supply
+) -> tuple[Density, dict[Node, np.ndarray]]:
+    """A slope times an outer group's value becomes one value with its own draws.
+
+    The data may fix the product but not its factors, and then the product of their means is far from it.
+    """
+    terms = [part for part in density.terms() if part.unit.is_within(top)]
+    nodes = [part.node for part in terms]
+    units = {node.unit for node in leaves(nodes, Given) if node.unit is not None and not node.unit.is_within(top)}
+    products = [
+        node
+        for node in walk(nodes)
+        if node.op == "mul" and node.unit in units and any(isinstance(arg, Given) for arg in node.args)
+        if any(isinstance(arg, ParameterEntry) for arg in node.args)
+    ]
+    if not products:
+        return density, {}
+    names: dict[Node, Node] = {node: Given(f"product {place}", node.unit) for place, node in enumerate(products)}
+    parts = [replace(part, node=node) for part, node in zip(terms, substitute(nodes, names), strict=True)]
+    draws = dict(zip(names.values(), Evaluator(vector, fitted)(products), strict=True))
+    return Density(parts=tuple(parts), standardised=density.standardised), draws

@@ -190,3 +190,12 @@ def test_a_weakly_measured_mean_keeps_its_sd_when_the_model_is_right():
         options = {"var_names": "latent(x, gr=g)", "kind": "stats"}
         ratios.append((model.summary(idata, robust="g", **options) / model.summary(idata, **options))["sd"].item())
     assert np.mean(ratios) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.filterwarnings("ignore::latentmundlak.ConvergenceWarning")
+def test_a_right_model_keeps_its_sds_beside_the_latent_mean_of_a_few_larger_groups():
+    """The data fixes the product of that mean and its slope, but neither factor."""
+    data = panel(240, 5).assign(country=lambda data: data.g % 6)
+    model, idata = fitted("y ~ x + latent(x, gr=g) + latent(x, gr=country) + (1|g) + (1|country)", data)
+    ratios = model.summary(idata, robust="g")["sd"] / model.summary(idata)["sd"]
+    np.testing.assert_allclose(ratios, 1, atol=0.15)
