@@ -13,7 +13,7 @@ import numpy as np
 
 from latentmundlak.collapse.density import Density, Part, as_part, summed_over_choices
 from latentmundlak.collapse.row_sums import summed_sparingly
-from latentmundlak.expression.algebra import substitute
+from latentmundlak.expression.algebra import depending_on, replayed
 from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
@@ -34,7 +34,7 @@ from latentmundlak.expression.nodes import (
 )
 
 MOST_NORMALS = 3  # of a group and all inside it, since the nodes multiply
-_LEAST_WEIGHT = 1e-5  # of a corner of a product rule, as a share of the least weight on an axis
+_LEAST_WEIGHT = 0.02  # of a corner of a product rule, as a share of the least weight on an axis
 _REACH, _STRETCH = 4.6, 4.0  # the lattice spans this far each way, before a sinh of this scale spreads its ends
 
 
@@ -109,8 +109,8 @@ def _mentions(roots: Iterable[Node], normals: Iterable[StandardNormal]) -> bool:
     return not set(normals).isdisjoint(leaves(roots, StandardNormal))
 
 
-def _split(density: Density, own: list[StandardNormal]) -> tuple[Node, Density]:
-    """Each element's total of the terms that mention these normals, and the other terms."""
+def _split(density: Density, own: list[StandardNormal]) -> tuple[list[Node], Density]:
+    """The steps from these normals to each element's total of the terms that mention them, and the other terms."""
     squares = [part for part in density.squares if _mentions([part.residual, part.weight], own)]
     normalisers = [part for part in density.normalisers if _mentions([part.node], own)]
     parts = summed_over_choices(density.parts)
@@ -121,12 +121,13 @@ def _split(density: Density, own: list[StandardNormal]) -> tuple[Node, Density]:
         normalisers=tuple(part for part in density.normalisers if part not in normalisers),
         parts=tuple(part for part in parts if part not in inside),
     )
-    return add_all(summed_sparingly(part, own) for part in (*map(as_part, squares), *normalisers, *inside)), rest
+    joint = add_all(summed_sparingly(part, own) for part in (*map(as_part, squares), *normalisers, *inside))
+    return depending_on([joint], own), rest
 
 
-def _at(joint: Node, own: list[StandardNormal], values: Iterable[Operand]) -> Node:
+def _at(joint: list[Node], own: list[StandardNormal], values: Iterable[Operand]) -> Node:
     masks = (ONE if normal.active is None else _mask(normal) for normal in own)
-    return substitute([joint], {n: as_node(z) * mask for n, z, mask in zip(own, values, masks, strict=True)})[0]
+    return replayed(joint, {n: as_node(z) * mask for n, z, mask in zip(own, values, masks, strict=True)})
 
 
 def _mask(normal: StandardNormal) -> Node:

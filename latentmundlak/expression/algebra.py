@@ -219,6 +219,31 @@ def flattened(node: Node) -> Node:
     return add_all(sorted(parts, key=lambda part: part.unit.size if part.unit else 0))
 
 
+def depending_on(roots: Iterable[Node], sources: Iterable[Node]) -> list[Node]:
+    """The nodes under the roots that are among the sources or depend on one, operands first."""
+    found, sources = dict[Node, None](), set(sources)
+    for node in walk(roots):
+        if node in sources or not found.keys().isdisjoint(node.args):
+            found[node] = None
+    return list(found)
+
+
+def replayed(nodes: list[Node], replacements: Mapping[Node, Node]) -> Node:
+    """The last of what `depending_on` found, with the sources replaced. Sums are not simplified again."""
+    done = dict(replacements)
+    for node in (node for node in nodes if node not in replacements):
+        args = tuple([done.get(arg, arg) for arg in node.args])
+        if isinstance(node, Sum):
+            done[node] = _summed_later(args[0], node.source, node.unit)
+        elif isinstance(node, Foreign):
+            done[node] = shared(
+                ("foreign", node.serial, *(arg.serial for arg in args)), partial(Foreign, node.function, args)
+            )
+        else:
+            done[node] = apply(node.op, *args)
+    return done[nodes[-1]]
+
+
 def substitute[Key: Node](roots: Iterable[Node], replacements: Mapping[Key, Node]) -> list[Node]:
     """The roots with each key replaced by its value. The values are not searched in turn."""
     roots, done = list(roots), dict[Node, Node](replacements.items())

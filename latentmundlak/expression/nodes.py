@@ -30,6 +30,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "expm1": np.expm1,
     "log": np.log,
+    "log_factor": np.log,  # a sum of these over a group may be taken as the logarithm of a product
     "log1p": np.log1p,
     "log2": np.log2,
     "log10": np.log10,
@@ -313,8 +314,8 @@ def as_node(value: Operand) -> Node:
 
 
 def apply(op: str, *operands: Operand) -> Node:
-    args = tuple(as_node(operand) for operand in operands)
-    return _simplified(op, args) or shared((op, *(arg.serial for arg in args)), lambda: _make(op, args))
+    args = tuple(map(as_node, operands))
+    return _simplified(op, args) or shared((op, *[arg.serial for arg in args]), lambda: _make(op, args))
 
 
 def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
@@ -349,6 +350,8 @@ def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
 
 def _make(op: str, args: tuple[Node, ...]) -> Node:
     unit = common_unit(args)
+    if not isinstance(args[0], Known):
+        return Elementwise(op, args, unit)
     if all(isinstance(arg, Number) for arg in args):
         return constant(ELEMENTWISE[op](*(values_of(arg) for arg in args)))
     if all(isinstance(arg, Known) for arg in args):
@@ -388,16 +391,22 @@ def log(value: Operand) -> Node:
 def walk(roots: Iterable[Node], descend: Callable[[Node], bool] | None = None) -> Iterator[Node]:
     """Every node under the roots, once, operands first."""
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, is_ready = stack.pop()
-        if is_ready:
+    stack: list[tuple[Node, Iterator[Node]]] = []
+    pending = iter(list(roots))
+    while True:
+        for node in pending:
+            if node not in seen:
+                seen.add(node)
+                if node.args and (descend is None or descend(node)):
+                    stack.append((node, pending))
+                    pending = iter(node.args)
+                    break
+                yield node
+        else:
+            if not stack:
+                return
+            node, pending = stack.pop()
             yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if descend is None or descend(node):
-                stack.extend((arg, False) for arg in reversed(node.args))
 
 
 def leaves[Kind: Node](roots: Iterable[Node], kind: type[Kind]) -> list[Kind]:

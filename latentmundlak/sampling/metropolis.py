@@ -89,10 +89,11 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
 
 def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generator) -> tuple[Rule, Proposal]:
     """The rule is chosen where the posterior lies, which in turn depends a little on the rule."""
-    proposal = _first_proposal(table, rules.roughest)
+    proposal = fitted(_first_proposal(table, rules.first), rules.first.gradients)
     for _ in range(_MOST_RULES):
-        rule = rules.at(_wide_draws(proposal, generator))
-        proposal = fitted(proposal, rule.gradients)
+        rule = rules.at(_wide_draws(proposal, generator), proposal.centre)
+        if rule.correction or rule.target is not rules.first:
+            proposal = fitted(proposal, rule.gradients)
         if rule.error(_wide_draws(proposal, generator)) < MOST_ERROR:
             proposal = with_axes(proposal, rule.values)
             if len(vague := _vague(rule.target)):

@@ -71,9 +71,9 @@ def _sampled(plan: Plan, target: Target, settings: Settings) -> RawDraws:
 
 def _by_nuts_on_integrals(plan: Plan, rules: Rules, settings: Settings) -> RawDraws:
     """The rule is chosen around the mode. The run is repeated with a finer one, if the draws show that it must be."""
-    points = np.random.default_rng([settings.seed, 2]).standard_normal((rules.roughest.size, 2 * CHECKED_POINTS))
+    points = np.random.default_rng([settings.seed, 2]).standard_normal((rules.first.size, 2 * CHECKED_POINTS))
     with suppress(NotNormal):
-        rule = rules.at(points, is_tilted=False)
+        rule = rules.at(points)
         for nodes, finer in pairwise(own for own in rules.ladder if own >= min(rule.target.nodes, rules.ladder[-2])):
             raw = nuts.sample(plan.table, rules.of(nodes), settings, rule.lattice)
             if (error := difference_at(raw, nodes, finer)) < MOST_ERROR:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from latentmundlak.sampling.target import Target
 MOST_ERROR = 0.02
 CHECKED_POINTS = 16
 _NODES, _MOST_NODES = (3, 5, 7, 11, 17, 25, 35), 1400
-_AGREEMENT = 1.5 * MOST_ERROR  # of two rules in a row; the finer is then several times as close to the integral
+_AGREEMENT = MOST_ERROR
+_LEAST_CORRECTED = 2e6  # with less work to an evaluation, more nodes are cheaper than a correction
 _FEW_GROUPS = 50  # their normals cost less as parameters
 _GROUP_ERROR, _STEP = 3e-3, 0.01
 _TOO_MANY = "the groups' integrals need too many nodes"
@@ -38,23 +40,42 @@ def weighted_normals(density: Density) -> list[StandardNormal]:
 
 
 @dataclass(frozen=True)
+class Quadratic:
+    """A function of the parameters, which come first in a point."""
+
+    centre: np.ndarray
+    slopes: np.ndarray
+    curvature: np.ndarray
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        """The gradients, and below them the values."""
+        count, result = len(self.centre), np.zeros((len(points) + 1, points.shape[1]))
+        offsets = points[:count] - self.centre[:, None]
+        result[:count] = self.slopes[:, None] + self.curvature @ offsets
+        result[-1] = (offsets * (self.slopes[:, None] + result[:count])).sum(axis=0) / 2
+        return result
+
+
+@dataclass(frozen=True)
 class Rule:
-    """A target with few nodes. `tilt` is the slope, in the parameters, of what it lacks of the reference."""
+    """A target with few nodes. What it lacks of the reference is smooth, and `correction` may make up for it."""
 
     target: Target
     reference: Target
-    tilt: np.ndarray
     lattice: int  # the points for each normal, when it is drawn from its conditional
+    correction: Quadratic | None = None
 
     @property
     def work(self) -> int:
         return self.target.values.work
 
     def values(self, points: np.ndarray, advance: Callable[[int], None] | None = None) -> np.ndarray:
-        return np.asarray(self.target.values(points, advance)[0] + self.tilt @ points)
+        return np.asarray(
+            self.target.values(points, advance)[0] + (self.correction(points)[-1] if self.correction else 0)
+        )
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
-        return self.target.gradients(points) + np.append(self.tilt, 0)[:, None]
+        return self.target.gradients(points) + (self.correction(points) if self.correction else 0)
 
     def error(self, points: np.ndarray) -> float:
         return _spread(self.reference.values(points)[0], self.values(points)) if self.target.integrals else 0.0
@@ -63,6 +84,13 @@ class Rule:
 def _spread(first: np.ndarray, second: np.ndarray) -> float:
     with np.errstate(invalid="ignore"):
         return float(np.nan_to_num(np.std(first - second), nan=np.inf))
+
+
+def _curved(target: Target, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient and the Hessian in the parameters."""
+    found = target.gradients(centre[:, None] + _STEP * np.eye(target.size, target.free + 1, 1))[: target.free]
+    hessian = (found[:, 1:] - found[:, :1]) / _STEP
+    return found[:, 0], (hessian + hessian.T) / 2
 
 
 def difference_at(raw: RawDraws, nodes: int, finer: int) -> float:
@@ -87,30 +115,30 @@ class Rules:
         self.dimensions = sum(len(normals_on(target.density, unit)) for unit in self.units)
         self.of = cache(lambda nodes: target.integrating(self.units, nodes) if self.units else target)
         self.ladder = [nodes for nodes in _NODES if nodes**self.dimensions <= _MOST_NODES]
-        self.roughest = self.of(_NODES[0])
+        self.first = self.of(_NODES[1])
 
-    def at(self, points: np.ndarray, is_tilted: bool = True) -> Rule:
-        """The cheapest rule that is accurate at these draws."""
+    def at(self, points: np.ndarray, centre: np.ndarray | None = None) -> Rule:
+        """The cheapest rule that is accurate at these draws. With their `centre`, it may have a correction."""
         if not self.units:
-            return Rule(self.roughest, self.roughest, np.zeros(len(points)), 0)
+            return Rule(self.first, self.first, 0)
         values = self._converged(points)
         *rougher, nodes = values
-        reference, groups = self.of(nodes), self.units[-1].size
-        errors = [_spread(own, values[nodes]) / np.sqrt(groups) for own in values.values()]
-        lattice = 2 + max(5, next(n for n, error in zip(values, errors, strict=True) if error < _GROUP_ERROR) + 2)
-        probes = points.mean(axis=1, keepdims=True) + _STEP * np.eye(reference.size, reference.free + 1)
-        exact = cache(lambda: reference.values(probes)[0])
+        reference, root = self.of(nodes), np.sqrt(self.units[-1].size)
+        lattice = 4 + next(own for own in values if _spread(values[own], values[nodes]) / root < _GROUP_ERROR)
+        exact = cache(lambda: _curved(reference, centre))
         for target in map(self.of, rougher):
-            tilt = np.zeros(target.size)
-            if is_tilted and _spread(values[target.nodes], values[nodes]) > MOST_ERROR / 4:
-                lacking = exact() - target.values(probes)[0]
-                tilt[: target.free] = (lacking[:-1] - lacking[-1]) / _STEP
+            found, correction = values[target.nodes], None
+            is_rough = not _spread(found, values[nodes]) < MOST_ERROR / 2
+            if is_rough and centre is not None and reference.values.work > _LEAST_CORRECTED:
+                slopes, curvature = map(np.subtract, exact(), _curved(target, centre))
+                correction = Quadratic(centre[: target.free], slopes, curvature)
+                found = found + correction(points)[-1]
             # Half the bound, so that other draws will meet it too.
-            if _spread(values[target.nodes] + tilt @ points, values[nodes]) < MOST_ERROR / 2:
-                return Rule(target, reference, tilt, lattice)
+            if _spread(found, values[nodes]) < MOST_ERROR / 2:
+                return Rule(target, reference, lattice, correction)
         if nodes == self.ladder[-1]:
             raise NotNormal(_TOO_MANY)
-        return Rule(reference, self.of(self.ladder[len(values)]), np.zeros(reference.size), lattice)
+        return Rule(reference, self.of(self.ladder[len(values)]), lattice)
 
     def drawing(self, rule: Rule) -> float:
         """About how many evaluations it costs to draw the integrated normals once."""
@@ -121,6 +149,8 @@ class Rules:
         values: dict[int, np.ndarray] = {}
         for nodes in self.ladder:
             values[nodes] = self.of(nodes).values(points)[0]
-            if len(values) > 1 and _spread(*list(values.values())[-2:]) < _AGREEMENT:
+            changes = list(starmap(_spread, pairwise(values.values())))
+            # The errors fall geometrically, so the last two changes tell what is left.
+            if changes and changes[-1] * (min(changes[-1] / changes[-2], 1) if changes[1:] else 1) < _AGREEMENT:
                 return values
         raise NotNormal(_TOO_MANY)

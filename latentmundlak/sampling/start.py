@@ -25,6 +25,8 @@ MOST_ROTATED = 2500  # past this many parameters, only their scales are adapted
 _STEP = 1e-3  # of finite differences
 _LEAST_CURVATURE = 1e-2
 _SITE_ROUNDS = 2
+# With gradients of this much work, the curvature is not measured again if the mode was found in a few steps.
+_COSTLY, _FEW_STEPS = 1e6, 12
 _FEW_GROUPS = 12  # with fewer, a group sd has a long right tail, which only a logarithm tames
 _KNEE = 0.25  # as a share of the sd at the mode
 
@@ -36,14 +38,14 @@ def prepared_target(plan: Plan) -> Target:
     guess, coordinates = first_guess(plan, layout)
     likeness, guide = without_choices(base), None
     # Sites are fitted at the mode, which in turn depends on the sites.
-    for _ in range(_SITE_ROUNDS if reparameterises and site_parts(likeness) else 0):
+    for done in range(_SITE_ROUNDS if reparameterises and site_parts(likeness) else 0):
         guide = with_sites(likeness, guess[:, None], start=guide)
         target = Target(standardised(base, guide.sites), layout, coordinates, reparameterises)
-        _settle(target, rounds=2)
+        _settle(target, rounds=2, was_whitened=done > 0)
         guess, coordinates = target.parameters(np.zeros(target.free)), target.coordinates
     density = base if guide is None else standardised(base, with_sites(likeness, guess[:, None], start=guide).sites)
     target = Target(density, layout, coordinates, reparameterises)
-    _settle(target, rounds=6)
+    _settle(target, rounds=6, was_whitened=guide is not None)
     if target.is_standard:
         _bend_scales(target, table)
     target.use(replace(target.coordinates, holds_hyperparameters=False))
@@ -107,11 +109,11 @@ def first_guess(plan: Plan, layout: PriorLayout) -> tuple[np.ndarray, Coordinate
     )
 
 
-def _settle(target: Target, rounds: int) -> None:
+def _settle(target: Target, rounds: int, was_whitened: bool) -> None:
     """Move to the mode of the parameters, and whiten by the curvature there."""
     if not target.free:
         return
-    for _ in range(rounds):
+    for done in range(rounds):
         start = _valid_point(target)
         offset = target.marginal(start)[0]
 
@@ -123,6 +125,9 @@ def _settle(target: Target, rounds: int) -> None:
             loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 60, "gtol": 1e-2, "ftol": 1e-9}
         )
         target.use(target.coordinates.moved(found.x if found.fun <= 0 else start))
+        is_costly = target.program.work > _COSTLY and not target.tracking
+        if was_whitened and not done and is_costly and found.success and found.nfev <= _FEW_STEPS:
+            return
         _track(target)
         if _whiten(target) and np.abs(target.marginal(np.zeros(target.free))[1]).max() < 0.1:
             return
@@ -210,4 +215,4 @@ def _bend_scales(target: Target, table: ParameterTable) -> None:
         knee = np.where(is_bent, _KNEE * np.exp(np.where(is_bent, coordinates.centre, 0)), np.inf)
         scale = np.where(is_bent, coordinates.scale / (_KNEE * -np.expm1(-1 / _KNEE)), coordinates.scale)
         target.use(replace(coordinates, centre=np.where(is_bent, line, coordinates.centre), scale=scale, knee=knee))
-        _settle(target, rounds=1)
+        _settle(target, rounds=1, was_whitened=True)

@@ -54,10 +54,10 @@ def prepared(formula, family, data=None, sd=0.8):
     return model, vector[:, None], standardised(plan.density, sites)
 
 
-def on_a_grid(model, vector, output="1|g", points=61):
+def on_a_grid(model, vector, output="1|g", points=121, reach=6):
     """By group and point of a grid over all its normals: the log of the mass, and the value of an output."""
     plan = model.plan(False)
-    normals, (line, step) = plan.density.sampled(), np.linspace(-6, 6, points, retstep=True)
+    normals, (line, step) = plan.density.sampled(), np.linspace(-reach, reach, points, retstep=True)
     grid, unit = np.array(list(itertools.product(line, repeat=len(normals)))).T, normals[0].home
     evaluator = Evaluator(np.repeat(vector, grid.shape[1], 1), lambda node, _: grid[None, normals.index(node)])
     terms = plan.density.terms()
@@ -77,6 +77,19 @@ def test_the_integral_is_that_of_a_dense_grid(formula, family):
     expected = special.logsumexp(on_a_grid(model, vector, points=121)[0], axis=1).sum()
     assert total_at(density, vector, 17) == pytest.approx(expected, abs=2e-5)
     assert total_at(density, vector, 5) == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("sd", [0.5, 4])
+def test_a_logits_products_hold_in_large_groups_of_one_outcome(sd):
+    data = grouped_data([400, 400, 2000, 3, 1]).assign(b=lambda frame: frame["b"].mask(frame["g"] < 2, frame["g"]))
+    _, vector, density = prepared("b ~ x + (1|g)", "bernoulli", data.sort_values("x"), sd)
+    part = integrated(density, integrable(density), 35).parts[-1]
+    found = evaluate_on_machine([part.node], part.unit, vector, None, np.arange(5))[0]
+    np.testing.assert_allclose(found, Evaluator(vector, None)([part.node])[0], rtol=1e-9)
+    expected = special.logsumexp(
+        on_a_grid(*prepared("b ~ x + (1|g)", "bernoulli", data, sd)[:2], points=3001, reach=14)[0], axis=1
+    )
+    np.testing.assert_allclose(found[:, 0], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("formula", [GAPS, "b ~ x + (1|g) + (1|school)"])

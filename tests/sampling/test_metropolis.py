@@ -37,9 +37,10 @@ def assert_moments(draws, mean, sd, effective=1500):
     assert abs(draws.std() / sd - 1) < 4 / np.sqrt(2 * effective)
 
 
-@pytest.mark.parametrize("is_null", [False, True])
-def test_the_posterior_is_that_of_a_grid_over_the_parameters_and_each_group(is_null):
+@pytest.mark.parametrize(("is_null", "is_corrected"), [(False, False), (False, True), (True, False)])
+def test_the_posterior_is_that_of_a_grid_over_the_parameters_and_each_group(is_null, is_corrected, monkeypatch):
     """Without differences between the groups, the posterior of their sd leans against zero."""
+    monkeypatch.setattr(rules, "_LEAST_CORRECTED", 0 if is_corrected else np.inf)
     data = families()
     data["b"] = np.random.default_rng(1).permutation(data["b"]) if is_null else data["b"]
     priors = {"Intercept": "normal(0, 2)", "1|g_sigma": "exponential(1)"}

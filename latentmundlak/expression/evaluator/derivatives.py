@@ -37,6 +37,7 @@ _SLOPES: dict[str, tuple[Callable[..., Operand] | float | None, ...]] = {
     "exp": (lambda f, x: f,),
     "expm1": (lambda f, x: _exp(x),),
     "log": (lambda f, x: _over(1, x),),
+    "log_factor": (lambda f, x: _over(1, x),),
     "log1p": (lambda f, x: _over(1, 1 + x),),
     "abs": (lambda f, x: step("lt", 0, x) - step("lt", x, 0),),
     "sin": (lambda f, x: step("cos", x),),

@@ -186,6 +186,21 @@ def _wide_scatter(this: Instruction) -> None:
     loop(this.size, lambda i: _add_to(result + (places + i).word(0) * WIDTH, values(i).load()), LANES)
 
 
+def _wide_multiply(this: Instruction) -> None:
+    """result[places] *= values, where zero stands for the empty product"""
+    result, values, places = this.address(0), this.elements(1), this.address(2)
+
+    def multiply(index: Value) -> None:
+        target = result + (places + index).word(0) * WIDTH
+        target.store(_product(target.load()) * values(index).load())
+
+    loop(this.size, multiply, LANES)
+
+
+def _product(stored: Value) -> Value:
+    return stored.equals(0).choose(1, stored)
+
+
 def _wide_project(this: Instruction) -> None:
     """Takes `LANES` elements at a time, whose sums stay in registers."""
     result, source, places, columns = map(this.address, range(4))
@@ -241,6 +256,7 @@ _IN_LANES: dict[str, Callable[..., Value]] = {
     "mul sub": lambda x, y, z: x.multiply_add(y, -z),
     "sub mul": lambda x, y, z: (-x).multiply_add(y, z),
     "mul mul": lambda x, y, z: x * y * z,
+    "log product": lambda x: elementary.log(_product(x)),
     "decay": lambda x: elementary.exp(-abs(x)),
     **{name: getattr(elementary, name) for name in ("exp", "log", "log1p", "softplus", "sigmoid")},
     "maximum": lambda x, y: y.equals(y).choose(elementary.maximum(x, y), y),
@@ -252,7 +268,8 @@ _INSTRUCTIONS: dict[str, Callable[[Instruction], None]] = {
     **{f"call {arity}": partial(_one_by_one, arity) for arity in (1, 2, 3)},
     **{f.__name__[1:]: f for f in (_pick, _poke, _increase, _inner, _gather, _scatter, _project, _project_back)},
     **{
-        f.__name__[1:]: f for f in (_widen, _wide_inner, _wide_gather, _wide_scatter, _wide_project, _wide_project_back)
+        f.__name__[1:]: f
+        for f in (_widen, _wide_inner, _wide_gather, _wide_scatter, _wide_multiply, _wide_project, _wide_project_back)
     },
 }
 NUMBERS = {name: number for number, name in enumerate(_INSTRUCTIONS)}

@@ -31,6 +31,19 @@ _TAKES = ("project", "pick", "copy", "gather"), ("wide_project", "copy", "copy",
 _PUTS = ("project_back", "poke", "increase", "scatter"), ("wide_project_back", "increase", "increase", "wide_scatter")
 
 
+class _Times(Put):
+    """Multiplies where a `Put` adds."""
+
+
+def _is_product(node: Node) -> bool:
+    """Whether it sums logarithms of factors by group."""
+    if not isinstance(node, Collect) or len(node.puts) > 1 or node.args[0].args[0].op != "log_factor":
+        return False
+    return (
+        node.puts[0].route.places is not None and node.puts[0].route.columns is None and isinstance(node.unit, Chunks)
+    )
+
+
 def _size(unit: Unit | None) -> int:
     return 1 if unit is None else unit.size
 
@@ -58,6 +71,10 @@ def _for_machine(output: Node, is_wide: bool) -> Node:
             new[node] = Put(args[0].args if sides else (*args, ONE), node.route)
         elif isinstance(node, Move):
             new[node] = type(node)(args, node.route)
+        elif _is_product(node) and isinstance(put := args[0], Put):
+            new[node] = Elementwise("log product", (Collect((_Times(put.args[0].args, put.route),), unit),), unit)
+        elif op == "log_factor":
+            new[node] = Elementwise("log", args, unit)
         elif isinstance(node, Collect):
             new[node] = Collect(tuple(put for put in args if isinstance(put, Put)), unit)
         elif sides and (op, sides[0]) in _WITH_PRODUCT:
@@ -209,7 +226,7 @@ class Tape:
             if node.route.places is None:
                 return "wide_inner" if self._is_wide else "inner", self._operands[target], *operands
             kind, far, *rest = self._along(node.route, target, is_written=True)
-            return _PUTS[self._is_wide][kind], far, *operands, *rest
+            return "wide_multiply" if isinstance(node, _Times) else _PUTS[self._is_wide][kind], far, *operands, *rest
         if isinstance(node, Take):
             kind, *rest = self._along(node.route, node.args[0], is_written=False)
             return _TAKES[self._is_wide][kind], self._operands[node], *rest

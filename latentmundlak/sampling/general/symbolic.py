@@ -59,6 +59,8 @@ class Translator:
         match node.op:
             case "mul" if node.args[0] is node.args[1]:  # PyTensor would flatten repeated squares into one long product
                 return pt.square(args[0])
+            case "log_factor":
+                return pt.log(*args)
             case "i0e":
                 return pt.ive(0, *args)
             case "lt" | "le" | "eq":
