@@ -69,7 +69,9 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
         thinning, wanted = 0, _PILOT
         while len(weights) < wanted:
             new, logs = proposal.draw(generator, min(wanted - len(weights), _AT_ONCE))
-            found = np.nan_to_num(rule.values(new, partial(progress.advance, task)), nan=-np.inf, neginf=-np.inf)
+            found = rule.values(new, partial(progress.advance, task))
+            if not (found < np.inf).all():  # NaN too: one node outside a family's range spoils a whole integral
+                raise NotNormal("the density is undefined at some proposals")
             points, values, weights = np.hstack([points, new]), np.r_[values, found], np.r_[weights, found - logs]
             thinning = max(thinning, least, _thinning(weights, max(most, least)))
             progress.update(task, total=(wanted := _PILOT + kept * thinning))
