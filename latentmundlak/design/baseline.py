@@ -14,6 +14,20 @@ _HEAVY_TIES = 0.02  # of those at risk. Taken as exact, such events shrink a log
 
 
 @dataclass(frozen=True)
+class Spells:
+    """Times at risk. An event lies between `earliest` and the exit, which are equal if its time is known."""
+
+    entries: np.ndarray
+    earliest: np.ndarray
+    exits: np.ndarray
+    is_event: np.ndarray
+    weights: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> Spells:
+        return Spells(*(values[rows] for values in vars(self).values()))
+
+
+@dataclass(frozen=True)
 class Baseline:
     """`knots` run from the first entry to the end of follow-up. The first and last hazards also hold beyond them.
 
@@ -24,21 +38,27 @@ class Baseline:
     ties: tuple[tuple[float, float], ...]
 
     @classmethod
-    def of(cls, entries: np.ndarray, exits: np.ndarray, is_event: np.ndarray, weights: np.ndarray) -> Baseline:
-        """Each period ends with an event. They hold fewer events towards both ends, where a hazard changes most."""
-        times, places = np.unique(exits[is_event], return_inverse=True)
-        counts = np.bincount(places, weights[is_event])
-        wanted = min(math.ceil(2 * np.cbrt(counts.sum())), _MOST_PERIODS)
-        ranks = np.round(counts.sum() * betainc(3, 3, np.arange(1, wanted) / wanted), 6)
-        least = min(_LEAST_AT_ENDS, counts.sum() / 2)
-        ends = np.unique(times[np.searchsorted(np.cumsum(counts), np.clip(ranks, least, counts.sum() - least))])
-        ends = ends[ends < times[-1]] if ends[0] < times[-1] else times[-2:-1]
+    def of(cls, spells: Spells) -> Baseline:
+        """Events that are known only by wide ranges cannot tell narrow periods apart, so they get fewer."""
+        entries, exits, weights = spells.entries, spells.exits, spells.weights
+        times, places = np.unique(exits[spells.is_event], return_inverse=True)
+        counts = np.bincount(places, weights[spells.is_event])
+        most = int(np.clip(math.ceil(2 * np.cbrt(counts.sum())), 2, _MOST_PERIODS))
+        for wanted in range(most, min(max(most // 3, 3), most) - 1, -1):
+            knots = (float(entries.min()), *_ends(times, counts, wanted).tolist(), float(exits.max()))
+            if cls(knots, ()).is_told(spells).all():
+                break
         at_risk = _weight_below(entries, weights, times) - _weight_below(exits, weights, times)
         tied = times[(counts >= 2) & (counts >= _HEAVY_TIES * at_risk)]
         recorded = np.unique(np.concatenate([[entries.min()], exits]))
         before = recorded[np.searchsorted(recorded, tied) - 1]
-        knots = np.concatenate([[entries.min()], ends, [exits.max()]])
-        return cls(tuple(knots.tolist()), tuple(zip(before.tolist(), tied.tolist(), strict=True)))
+        return cls(knots, tuple(zip(before.tolist(), tied.tolist(), strict=True)))
+
+    def is_told(self, spells: Spells) -> np.ndarray:
+        """Marks the periods in which some event is known to lie."""
+        periods = np.searchsorted(self.ends, spells.exits)
+        is_inside = spells.is_event & (spells.earliest >= self.starts[periods])
+        return np.bincount(periods[is_inside], minlength=self.size) > 0
 
     @property
     def size(self) -> int:
@@ -83,6 +103,14 @@ class Baseline:
         before, tied = np.transpose(self.ties)
         places = np.minimum(np.searchsorted(tied, times), len(tied) - 1)
         return np.where(tied[places] == times, before[places], times)
+
+
+def _ends(times: np.ndarray, counts: np.ndarray, wanted: int) -> np.ndarray:
+    """Of all periods but the last, at events. They hold fewer events towards both ends, where a hazard changes most."""
+    ranks = np.round(counts.sum() * betainc(3, 3, np.arange(1, wanted) / wanted), 6)
+    least = min(_LEAST_AT_ENDS, counts.sum() / 2)
+    ends = np.unique(times[np.searchsorted(np.cumsum(counts), np.clip(ranks, least, counts.sum() - least))])
+    return ends[ends < times[-1]] if ends[0] < times[-1] else times[-2:-1]
 
 
 def _weight_below(values: np.ndarray, weights: np.ndarray, limits: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from latentmundlak.design.frame import as_levels
 from latentmundlak.design.missing import selected_rows
 from latentmundlak.design.names import error_at
 from latentmundlak.design.recording import bare, recording_of
-from latentmundlak.design.responses import LEVELLED_SHAPES, Coding, follow_up, measurements_of
+from latentmundlak.design.responses import LEVELLED_SHAPES, Coding, measurements_of, spells_of
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.units import observed_rows
 from latentmundlak.errors import ModelError, listing
@@ -42,21 +42,21 @@ def _with_baseline(coding: Coding, spec: VariableSpec, sample: Sample) -> Coding
         raise error_at(lazy, f"{spec.name} has the cox family, which has no mean and no true value to impute.")
     if isinstance(main := spec.response.main, LinearSpec) and not any(isinstance(t, Intercept) for t in main.common):
         raise ModelError("The cox family needs its intercept, which is the level of the baseline hazard.")
-    entries, exits, is_event = follow_up(measured)
-    is_used = measured.observed & (measured.weights > 0) & np.isfinite(measured.weights + exits)
-    if (is_early := is_used & is_event & (exits <= entries)).any():
+    spells = spells_of(measured)
+    is_used = (spells.weights > 0) & np.isfinite(spells.weights + spells.exits)
+    if (is_early := is_used & spells.is_event & (spells.exits <= spells.entries)).any():
         raise error_at(
             lazy,
             f"An event of {spec.name} must come after 0 and after its entry; see rows {measured.labels(is_early)}. "
             "If times are rounded down, as completed years are, add one unit to every exit.",
         )
-    if len(np.unique(exits[is_used & is_event])) < 2:
+    if len(np.unique(spells.exits[is_used & spells.is_event])) < 2:
         raise error_at(
             lazy,
             f"The cox family needs events at two or more times of {spec.name}. A status of 1 means censored; for "
             "a column that marks events, write cens(1 - event).",
         )
-    baseline = Baseline.of(*(values[is_used] for values in (entries, exits, is_event, measured.weights)))
+    baseline = Baseline.of(spells[is_used])
     return replace(coding, knots=baseline.knots, ties=baseline.ties)
 
 

@@ -11,10 +11,10 @@ from formulae.terms.call_resolver import LazyCall
 from formulae.transforms import Proportion
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.baseline import Baseline
+from latentmundlak.design.baseline import Baseline, Spells
 from latentmundlak.design.frame import as_numbers
 from latentmundlak.design.names import error_at, function_of
-from latentmundlak.design.recording import EXACT, INTERVAL, RIGHT, UNWRITTEN, Recording, bare, recorded_column
+from latentmundlak.design.recording import EXACT, INTERVAL, LEFT, RIGHT, UNWRITTEN, Recording, bare, recorded_column
 from latentmundlak.design.sample import Rows, Sample, codes_among
 from latentmundlak.design.units import observed_rows, own_rows
 from latentmundlak.formula.calls import Lazy, column_names
@@ -191,12 +191,13 @@ class Measurements:
         return self.values if self.values.ndim == 1 else self.values[:, 0]
 
 
-def follow_up(measured: Measurements) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each time's entry and exit, and whether it ended in an event. One within a range is put at the range's end."""
-    status = measured.column("status")
+def spells_of(measured: Measurements) -> Spells:
+    """Of a time to an event. A row in which it was not observed has no weight."""
+    status, entries = measured.column("status"), np.fmax(measured.column("lower"), 0)
     exits = np.where(status == INTERVAL, measured.column("limit"), measured.primary)
-    is_open = (status == RIGHT) | np.isposinf(exits)
-    return np.fmax(measured.column("lower"), 0), np.where(is_open, measured.primary, exits), ~is_open
+    is_open, earliest = (status == RIGHT) | np.isposinf(exits), np.where(status == LEFT, 0, measured.primary)
+    exits = np.where(is_open, measured.primary, exits)
+    return Spells(entries, np.maximum(earliest, entries), exits, ~is_open, measured.weights * measured.observed)
 
 
 def _padded(values: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:

@@ -74,7 +74,7 @@ class Typical:
                     true_values={variable.name: moves.true_value_at(builder, variable, builder.sample)}
                 )
         for term in moves.written_specials(self.design):
-            if term.group in self.groups and term.kind == "lag":
+            if term.group in self.groups and term.kind in ("lag", "first"):
                 result |= self._lag(builder, term)
             elif term.group in self.groups and term.kind in ("between", "within") and not term.is_latent:
                 result |= observed_mean_set(builder, term, self._observed_mean(builder, term))

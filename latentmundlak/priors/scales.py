@@ -9,9 +9,10 @@ from bambi import Prior
 from scipy import special, stats
 
 from latentmundlak.compat import adapter
+from latentmundlak.design.baseline import Spells
 from latentmundlak.design.recording import LEFT, RIGHT
 from latentmundlak.design.records import Linear, Variable
-from latentmundlak.design.responses import follow_up
+from latentmundlak.design.responses import spells_of
 from latentmundlak.design.sample import Sample
 from latentmundlak.priors.dispersion import dispersion_of
 from latentmundlak.priors.kinds import Constant
@@ -118,7 +119,9 @@ class Response:
             return Constant(dispersion_of(self.variable, self.sample))
         if (self.family, parameter) == ("cox", "baseline"):
             rates, reference = self._log_rates, self.coding.baseline.reference
-            return Prior("LogNormal", mu=np.delete(rates, reference) - rates[reference], sigma=_BASELINE_WIDTH)
+            is_told = np.delete(self.coding.baseline.is_told(self._spells), reference)
+            sigma = _BASELINE_WIDTH if is_told.all() else np.where(is_told, _BASELINE_WIDTH, 1.0)
+            return Prior("LogNormal", mu=np.delete(rates, reference) - rates[reference], sigma=sigma)
         if (self.family, parameter) not in _UNITS:
             return None
         power, degrees = _UNITS[self.family, parameter]
@@ -139,14 +142,18 @@ class Response:
         return np.log(np.where(values > 0, values, 1)) if self.family.endswith("lognormal") else values
 
     @cached_property
+    def _spells(self) -> Spells:
+        return spells_of(self.variable.measurements(self.sample))[self.is_used]
+
+    @cached_property
     def _log_rates(self) -> np.ndarray:
-        """Events over time at risk, in each period of the baseline hazard."""
-        entries, exits, is_event = (own[self.is_used] for own in follow_up(self.variable.measurements(self.sample)))
-        baseline, highest = self.coding.baseline, self.offset.max()
-        events = (self.weights * is_event) @ baseline.holding(exits)
-        return (
-            np.log(events / ((self.weights * np.exp(self.offset - highest)) @ baseline.spent(entries, exits))) - highest
-        )
+        """Events over time at risk. A period that may have no event gets part of one, at the overall rate."""
+        spells, baseline, highest = self._spells, self.coding.baseline, self.offset.max()
+        middles = (spells.earliest + spells.exits) / 2
+        events = (self.weights * spells.is_event) @ baseline.holding(middles)
+        times = (self.weights * np.exp(self.offset - highest)) @ baseline.spent(spells.entries, middles)
+        extra = 0.5 * ~baseline.is_told(spells) + 0.5 * (events == 0)
+        return np.asarray(np.log((events + extra) / (times + extra * times.sum() / events.sum())) - highest)
 
     def _mean(self, values: np.ndarray) -> float:
         return float(np.average(values, weights=self.weights))

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from latentmundlak.design.baseline import Spells
 from latentmundlak.design.columns import independent_columns
 from latentmundlak.design.groups import Grouping
 from latentmundlak.design.recording import EXACT, RIGHT
 from latentmundlak.design.records import Design, Linear
-from latentmundlak.design.responses import follow_up
+from latentmundlak.design.responses import spells_of
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.model import Model
@@ -52,7 +53,7 @@ def _has_contrast(design: Design, grouping: Grouping) -> np.ndarray:
     measured = design.outcome.measurements(design.sample)
     rows = np.flatnonzero(measured.observed)
     if design.outcome.coding.recording.is_censored:
-        return _any_in(grouping, follow_up(measured)[2][rows], rows)
+        return _any_in(grouping, spells_of(measured).is_event[rows], rows)
     return _any_in(grouping, grouping.varies(measured.response[rows], rows), rows)
 
 
@@ -75,9 +76,9 @@ def conditional_fit(model: Model, key: GroupKey) -> Fit:
     """Points with the estimates' mean and covariance, as draws. What the groups absorb is zero in them."""
     design, linear = model.design, mean_predictor(model.design)
     measured, grouping = design.outcome.measurements(design.sample), design.sample.grouping(key)
-    entries, exits, is_event = follow_up(measured)
+    spells = spells_of(measured)
     is_used = measured.observed & _has_contrast(design, grouping)[grouping.codes]
-    rows = np.flatnonzero(is_used & (exits > entries) if design.outcome.coding.knots else is_used)
+    rows = np.flatnonzero(is_used & (spells.exits > spells.entries) if design.outcome.coding.knots else is_used)
     columns = measured.on_unit(np.hstack([term.plug_in for term in linear.slopes]))[rows]
     varies = grouping.varies(columns, rows)
     is_informative = _any_in(grouping, varies, rows)[grouping.codes[rows]]
@@ -91,7 +92,7 @@ def conditional_fit(model: Model, key: GroupKey) -> Fit:
     try:
         with warnings.catch_warnings(action="ignore"):  # the covariance tells of a failure
             if design.outcome.coding.knots:
-                found = _stratified_cox(entries[rows], exits[rows], is_event[rows], codes, columns)
+                found = _stratified_cox(spells[rows], codes, columns)
             else:
                 found = _conditional_logit(measured.primary[rows], codes, columns)
             covariance = np.asarray(found.cov_params())
@@ -112,13 +113,11 @@ def _conditional_logit(outcomes: np.ndarray, codes: np.ndarray, columns: np.ndar
     return ConditionalLogit(outcomes, columns, groups=codes).fit(method="newton", disp=False)
 
 
-def _stratified_cox(
-    entries: np.ndarray, exits: np.ndarray, is_event: np.ndarray, codes: np.ndarray, columns: np.ndarray
-) -> Any:
+def _stratified_cox(spells: Spells, codes: np.ndarray, columns: np.ndarray) -> Any:
     from statsmodels.duration.hazard_regression import PHReg
 
-    after = np.nextafter(entries, np.inf)  # statsmodels would count a row at risk at the time of its entry
-    return PHReg(exits, columns, status=is_event, entry=after, strata=codes, ties="efron").fit()
+    after = np.nextafter(spells.entries, np.inf)  # statsmodels would count a row at risk at the time of its entry
+    return PHReg(spells.exits, columns, status=spells.is_event, entry=after, strata=codes, ties="efron").fit()
 
 
 def _fit_of(model: Model, vector: np.ndarray) -> Fit:

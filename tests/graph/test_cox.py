@@ -1,5 +1,6 @@
 """The cox family against R's survival, its own definition and known truth."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import latentmundlak as lm
-from latentmundlak.design.baseline import Baseline
+from latentmundlak.design.baseline import Baseline, Spells
 from latentmundlak.results.specification.omitted_means import omitted_means
 from tests.helpers import log_likelihood
 from tests.invention import invented_posterior
@@ -154,12 +155,25 @@ def test_no_baseline_and_no_rounding_moves_the_hazard_ratio(shape):
     assert abs(found["mean"] - 1) < 3 * found["sd"] < 0.12
 
 
+@pytest.mark.parametrize("visits", [1, 5])
+def test_events_that_are_only_seen_at_irregular_visits(visits):
+    rng = np.random.default_rng(0)
+    x, seen = rng.normal(size=1500), np.sort(rng.uniform(0, 2, (1500, visits)))
+    passed = (seen < rng.exponential(np.exp(-x))[:, None] ** 0.5).sum(axis=1)
+    ends = np.column_stack([0 * x, seen, np.nan * x])[np.arange(1500), [passed, passed + 1]]
+    data = pd.DataFrame({"x": x, "low": ends[0], "high": ends[1], "status": np.where(passed < visits, 2, 1)})
+    model = cox("low | cens(status, high) ~ x", data)
+    with warnings.catch_warnings(action="error", category=lm.ConvergenceWarning):
+        found = model.summary(model.fit(random_seed=1, progressbar=False)).loc["x"]
+    assert abs(found["mean"] - 1) < 3 * found["sd"] < 0.25
+
+
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 12), st.booleans(), st.integers(1, 40)), max_size=40))
 def test_every_period_holds_an_event_and_has_a_name(rows):
     entries, lengths, is_event, weights = np.transpose([(0, 1, True, 1), (1, 5, True, 1), *rows])
     entries, exits, is_event = 1e4 + entries / 7, 1e4 + (entries + lengths) / 7, is_event.astype(bool)
-    baseline = Baseline.of(entries, exits, is_event, weights.astype(float))
+    baseline = Baseline.of(Spells(entries, exits, exits, is_event, weights.astype(float)))
     assert baseline.holding(exits[is_event]).any(axis=0).all() and len(set(baseline.names)) == baseline.size > 1
     np.testing.assert_allclose(baseline.spent(entries, exits).sum(axis=1), exits - entries)
     assert all(before < time for before, time in baseline.ties)

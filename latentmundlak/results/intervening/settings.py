@@ -35,12 +35,12 @@ def settable_terms(design: Design) -> dict[str, Special]:
 
 
 def term_named(design: Design, name: Any) -> Special | None:
-    """Spaces and the kind of quotes do not matter."""
+    return {_unspaced(text): term for text, term in settable_terms(design).items()}.get(_unspaced(name))
 
-    def unspaced(text: Any) -> str:
-        return "".join(str(text).replace('"', "'").split())
 
-    return {unspaced(text): term for text, term in settable_terms(design).items()}.get(unspaced(name))
+def _unspaced(text: Any) -> str:
+    """Spaces and the kind of quotes do not matter in a name."""
+    return "".join(str(text).replace('"', "'").split())
 
 
 def terms_set(builder: Builder, values: Mapping[Special, np.ndarray]) -> Intervention:
@@ -102,7 +102,8 @@ def _on_link_scale(builder: Builder, variable: Variable, term: Special, values: 
 def horizon_in(design: Design, at: Any) -> tuple[float | None, dict[Any, Any]]:
     """The time that `at=` gives the outcome, and the rest of it."""
     at, time = dict(as_dict("at", at)), time_of(design)
-    return (_number(str(time), at.pop(str(time))) if time is not None and str(time) in at else None), at
+    name = next((name for name in at if time is not None and _unspaced(name) == _unspaced(time)), None)
+    return (None if name is None else _number(name, at.pop(name))), at
 
 
 def held_at(builder: Builder, at: Any) -> Builder:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.design.records import Design
-from latentmundlak.design.responses import follow_up
+from latentmundlak.design.responses import spells_of
 from latentmundlak.errors import ModelError
 from latentmundlak.priors.slots import Slot
 from latentmundlak.results.effects import PER_UNIT, Effect, mundlak_test
@@ -221,8 +221,8 @@ def _note(subject: Subject) -> Iterator[str]:
 def _events(subject: Subject) -> Iterator[str]:
     outcome = subject.fit.design.outcome
     if outcome.coding.knots:
-        measured, baseline = outcome.measurements(subject.fit.design.sample), outcome.coding.baseline
-        yield f"{(measured.weights * measured.observed) @ follow_up(measured)[2]:,.0f} events."
+        spells, baseline = spells_of(outcome.measurements(subject.fit.design.sample)), outcome.coding.baseline
+        yield f"{spells.weights @ spells.is_event:,.0f} events."
         yield (
             f"The baseline hazard is constant within {baseline.size} periods, and the intercept is its log from "
             f"{baseline.names[baseline.reference]}."
