@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import bambi
@@ -17,7 +17,7 @@ import pandas as pd
 import xarray as xr
 
 from latentmundlak import storage
-from latentmundlak.calls import extending, fitting, frames, predicting, prior_draws, running, updating
+from latentmundlak.calls import extending, fitting, frames, predicting, prior_draws, prior_paths, running, updating
 from latentmundlak.calls.answers import Answers
 from latentmundlak.calls.provenance import ATTRIBUTE, Provenance, in_model_order
 from latentmundlak.compat import adapter, deprecated, views
@@ -299,6 +299,9 @@ class Model(Answers, adapter.BambiModel):
         backend = self.built_backend()
         if var_names is None:
             var_names = prior_draws.drawn_names(backend, omit_offsets)
+        if self.design.series:
+            draw = partial(super().prior_predictive, draws, omit_offsets=False, random_seed=random_seed)
+            return prior_paths.with_paths(self.table, self.plan, draw, as_names("var_names", var_names), random_seed)
         return super().prior_predictive(draws, var_names, False, random_seed)
 
     def plot_priors(self, draws: int = 5000, var_names: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -54,9 +54,9 @@ class Clusters:
     def _outer_means(self, node: Given, index: np.ndarray) -> np.ndarray:
         return np.asarray(self.fitted(node, index).mean(axis=1, keepdims=True))
 
-    def at(self, weights: np.ndarray, shifts: np.ndarray | float = 0.0) -> np.ndarray:
-        """Cluster by point. A point is the mean under one row of `weights` of the draws, plus a column of `shifts`."""
-        vectors = self.fit.vector @ weights.T + shifts
+    def at(self, weights: np.ndarray) -> np.ndarray:
+        """Cluster by point. A point is the mean under one row of `weights` of the draws."""
+        vectors = self.fit.vector @ weights.T
         outer = {node: self.fitted(node, np.arange(node.home.size)) @ weights.T for node in self.outer}
         outer |= {node: draws @ weights.T for node, draws in self._products.items()}
 
