@@ -28,6 +28,10 @@ class Range:
     def holds(self, values: np.ndarray) -> np.ndarray:
         return (self.low < values) & (values <= self.high)
 
+    def allows(self, values: np.ndarray, coding: Coding) -> np.ndarray:
+        """As `holds`, but a continuous value may lie on its lower bound."""
+        return self.holds(values) | ((values == self.low) & (not coding.is_discrete))
+
     def only(self, is_kept: np.ndarray) -> Range:
         """Unlimited in the other elements."""
         return Range(np.where(is_kept, self.low, -np.inf), np.where(is_kept, self.high, np.inf))

@@ -37,7 +37,7 @@ def check_recording(variable: Variable, sample: Sample, is_plain: bool) -> None:
     is_sampled = spec.additions.measurement_se is not None or (is_used and measured.is_censored.any())
     if recording.is_weighted and is_sampled and not coding.is_gaussian:
         raise error_at(lazy, f"Weights cannot apply to the unknown true values of {spec.name}. Repeat its rows.")
-    check_recorded_values(variable, sample)
+    check_recorded_values(variable, sample, is_bambis=is_plain and not coding.has_own_density)
     statuses = set(measured.column("status")[measured.observed])
     if not is_plain and statuses in ({LEFT}, {RIGHT}):
         raise error_at(lazy, f"{spec.name} is censored on the same side in every row, so it cannot be modelled.")
@@ -45,7 +45,7 @@ def check_recording(variable: Variable, sample: Sample, is_plain: bool) -> None:
         _check_total_weight(variable, measured.weights[measured.observed])
 
 
-def check_recorded_values(variable: Variable, sample: Sample) -> None:
+def check_recorded_values(variable: Variable, sample: Sample, is_bambis: bool = False) -> None:
     """What must hold in each row, of new data too."""
     coding, measured, name = variable.coding, variable.measurements(sample), variable.name
 
@@ -69,8 +69,10 @@ def check_recorded_values(variable: Variable, sample: Sample) -> None:
     allowed, censored = bounds & support, censored_range(coding, measured)
     refuse(allowed.low >= allowed.high, f"The bounds of {name} leave no value that its family can give")
     refuse(censored.low >= censored.high, f"The upper end of {name}'s interval must be above its lower end")
-    is_inside = bounds.holds(measured.primary) | ((measured.primary == bounds.low) & (not coding.is_discrete))
-    refuse(measured.is_exact & ~is_inside, f"{name} lies outside its bounds")
+    is_outside = measured.is_exact & ~bounds.allows(measured.primary, coding)
+    if is_bambis and is_outside.any():  # Bambi builds such a model, in which the data has no probability
+        warn(f"{name} lies outside its bounds in rows {measured.labels(is_outside)}, so the model cannot be fitted.")
+    refuse(is_outside & (not is_bambis), f"{name} lies outside its bounds")
     possible = allowed & censored
     refuse(possible.low >= possible.high, f"{name} is censored to values outside its bounds or its family's range")
 

@@ -147,8 +147,10 @@ def recorded_density(
     if is_exact.any():
         own = law.only(mask)
         if isinstance(value, Data):
+            if (is_outside := is_exact & ~limits.bounds.allows(value.values, law.coding)).any():
+                exact = data(np.where(is_outside, -np.inf, 0), law.unit)
             value = law.column(value.values, is_exact)
         elif law.coding.builtin:
             value = _harmless(value, mask, 0 if law.coding.is_discrete else _HARMLESS)
-        exact = mask * log_density(law.coding, own.parameters, _harmless(eta, mask), [value, *own.trials])
+        exact += mask * log_density(law.coding, own.parameters, _harmless(eta, mask), [value, *own.trials])
     return weights_node(weights, law.unit) * (exact + law.log_mass(limits.censored) - law.log_mass(limits.bounds))

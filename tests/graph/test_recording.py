@@ -337,7 +337,6 @@ REFUSED = [
     ("y | cens(1)", "gaussian", "same side in every row"),
     ("y | cens(b) + mi(s)", "gaussian", "both censored and measured with error"),
     ("y | trunc(lb=0)", "gaussian", "lies outside its bounds; see rows"),
-    ("truncated(y, 0)", "gaussian", "lies outside its bounds; see rows"),
     ("y | trunc(lb=1, ub=0)", "gaussian", "leave no value"),
     ("y | trunc(lb=x_gaps - 50)", "gaussian", "'x_gaps' is missing in rows 2, 7, 11"),
     ("y | weights(x)", "gaussian", "Weights must be positive"),
@@ -380,3 +379,11 @@ def test_weights_that_may_be_a_surveys_say_how_many_rows_count(left, weights, co
         lm.Model(f"{left} ~ x", grouped_data().assign(w=weights))
     texts = [str(warning.message) for warning in caught]
     assert [f"counts {count} rows" in text and "sampling_weights=" in text for text in texts] == [True] * bool(count)
+
+
+@pytest.mark.parametrize("terms", ["x", "x + (1|g)"])
+def test_bambis_model_with_values_outside_the_bounds_is_built_but_not_fitted(terms):
+    with pytest.warns(UserWarning, match="outside its bounds in rows"):
+        model = lm.Model(f"truncated(y, 0) ~ {terms}", grouped_data())
+    with pytest.raises(lm.ModelError, match="zero probability"):
+        model.fit(progressbar=False)
