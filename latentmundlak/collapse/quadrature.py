@@ -74,7 +74,7 @@ def integrated(density: Density, units: Sequence[Unit], count: int) -> Density:
         ratios = (apply("exp", value - centre) * math.exp(w) for value, w in zip(others, log_weights[1:], strict=True))
         integral = centre + log(math.exp(log_weights[0]) + add_all(ratios))
         if all(normal.active is not None for normal in own):
-            integral = apply("switch", reduce(partial(apply, "maximum"), map(_mask, own)), integral, centre)
+            integral = apply("switch", reduce(partial(apply, "maximum"), map(mask_of, own)), integral, centre)
         density = replace(density, parts=(*density.parts, Part(integral, unit)))
     return density
 
@@ -126,11 +126,12 @@ def _split(density: Density, own: list[StandardNormal]) -> tuple[list[Node], Den
 
 
 def _at(joint: list[Node], own: list[StandardNormal], values: Iterable[Operand]) -> Node:
-    masks = (ONE if normal.active is None else _mask(normal) for normal in own)
-    return replayed(joint, {n: as_node(z) * mask for n, z, mask in zip(own, values, masks, strict=True)})
+    return replayed(joint, {normal: as_node(z) * mask_of(normal) for normal, z in zip(own, values, strict=True)})
 
 
-def _mask(normal: StandardNormal) -> Node:
+def mask_of(normal: StandardNormal) -> Node:
+    if normal.active is None:
+        return ONE
     return shared(("active", normal.serial), lambda: data(normal.active, normal.home))
 
 

@@ -231,7 +231,7 @@ def depending_on(roots: Iterable[Node], sources: Iterable[Node]) -> list[Node]:
 def replayed(nodes: list[Node], replacements: Mapping[Node, Node]) -> Node:
     """The last of what `depending_on` found, with the sources replaced. Sums are not simplified again."""
     done = dict(replacements)
-    for node in (node for node in nodes if node not in replacements):
+    for node in (node for node in nodes if not done.keys().isdisjoint(node.args)):
         args = tuple([done.get(arg, arg) for arg in node.args])
         if isinstance(node, Sum):
             done[node] = _summed_later(args[0], node.source, node.unit)
@@ -241,7 +241,7 @@ def replayed(nodes: list[Node], replacements: Mapping[Node, Node]) -> Node:
             )
         else:
             done[node] = apply(node.op, *args)
-    return done[nodes[-1]]
+    return done.get(nodes[-1], nodes[-1])
 
 
 def substitute[Key: Node](roots: Iterable[Node], replacements: Mapping[Key, Node]) -> list[Node]:

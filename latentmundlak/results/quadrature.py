@@ -2,16 +2,36 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 from scipy import special, stats
 from scipy.stats import qmc
 
 from latentmundlak.collapse.density import Density
-from latentmundlak.expression.blocks import select
-from latentmundlak.expression.nodes import Node, StandardNormal, Sum, Unit, leaves, spread, walk
+from latentmundlak.collapse.quadrature import mask_of
+from latentmundlak.collapse.row_sums import summed_sparingly
+from latentmundlak.expression.algebra import depending_on, replayed
+from latentmundlak.expression.blocks import over_draws, select
+from latentmundlak.expression.nodes import (
+    ZERO,
+    Node,
+    StandardNormal,
+    Sum,
+    Unit,
+    add_all,
+    apply,
+    constant,
+    leaves,
+    spread,
+    walk,
+)
 from latentmundlak.expression.numeric import Evaluator, Supply, summed_to
-from latentmundlak.expression.weighting import weights_between
+from latentmundlak.expression.weighting import weighted_sum, weights_between
+from latentmundlak.sampling.lowering import missing_operation
+from latentmundlak.sampling.on_machine import evaluate_on_machine
 from latentmundlak.support.sums import summing_matrix
 
 # By how many normals share a unit: the step of the stretched grid, and the nodes of the other rules.
@@ -22,6 +42,11 @@ _EVEN_NODES = {1: 61, 2: 25}
 _SOBOL_NODES = 1024
 # A row's log likelihood is added and then taken out again, so it must not swamp the digits of the others.
 _FLOOR = -1e7
+# Rows times draws that repay the machine's set-up, and the nodes that it can still be written out for.
+_LEAST_FOR_MACHINE, _MOST_MACHINE_NODES = 500_000, 250
+
+# A `Supply` for a slice of the draws.
+type ByDraws = Callable[[Any, np.ndarray, slice], np.ndarray]
 
 
 def _rule(are_standard: list[bool], width: float | None, is_rough: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -94,6 +119,47 @@ class Quadrature:
             index,
         )
 
+    def over_draws(self, vector: np.ndarray, given: ByDraws, index: np.ndarray | None = None) -> np.ndarray:
+        """The same for many draws, on all cores, and for the sorted `index` of `top` or all of it."""
+        unit = self.top if self.pointwise is None else self.rows
+        size, draws = unit.size if index is None else len(index), vector.shape[1]
+        rows, roots = self.rows.size * size // unit.size, [part.node for own in self.parts.values() for part in own]
+        is_heavy = rows * draws > _LEAST_FOR_MACHINE and 1 < self.node_count <= _MOST_MACHINE_NODES
+        if is_heavy and not missing_operation([*roots, self.pointwise or ZERO]):
+            total, without_row = self._expression(0, {})
+            root, chosen = (
+                total if self.pointwise is None else -without_row,
+                np.arange(size) if index is None else index,
+            )
+            return evaluate_on_machine([root], unit, vector, lambda *asked: given(*asked, slice(None)), chosen)[0]
+        selection = None if index is None else self.selection(index)
+        return over_draws(
+            lambda own: self(vector[:, own], lambda *asked: given(*asked, own), selection), size, draws, rows
+        )
+
+    def _expression(self, depth: int, state: dict[Node, Node]) -> tuple[Node, Node]:
+        """What `_integrate` computes."""
+        unit, own, values, changes = self.levels[depth], self.own[self.levels[depth]], [], []
+        sums = (
+            summed_sparingly(part, own) if own else weighted_sum(part.node, part.unit, unit)
+            for part in self.parts[unit]
+        )
+        joint, pointwise = (
+            depending_on([node], self.normals) or [node] for node in (add_all(sums), self.pointwise or ZERO)
+        )
+        for nodes, log_weight in zip(*self.rules[unit], strict=True):
+            state = state | {normal: float(z) * mask_of(normal) for normal, z in zip(own, nodes, strict=True)}
+            value = replayed(joint, state) + float(log_weight)
+            if depth + 1 == len(self.levels):
+                change = -replayed(pointwise, state)
+            else:
+                inner, change = self._expression(depth + 1, state)
+                value += weighted_sum(inner, self.levels[depth + 1], unit)
+            values.append(value)
+            changes.append(value + change)
+        total = _log_total(values)
+        return total, ZERO if self.pointwise is None else _log_total(changes) - total
+
     def __call__(
         self, vector: np.ndarray, given: Supply, selection: dict[Unit, np.ndarray] | None = None
     ) -> np.ndarray:
@@ -139,6 +205,13 @@ class Quadrature:
                 reduced = _log_add(reduced, spread(value, unit, self.rows) + change)
         assert total is not None
         return total, np.zeros(1) if reduced is None else reduced - spread(total, unit, self.rows)
+
+
+def _log_total(logs: list[Node]) -> Node:
+    """Outside a family's range there is no density."""
+    logs = [apply("switch", apply("eq", log, log), log, -np.inf) for log in logs]
+    top = reduce(partial(apply, "maximum"), logs, constant(-1e300))
+    return top + apply("log", add_all(apply("exp", log - top) for log in logs))
 
 
 def _summed(evaluator: Evaluator, values: np.ndarray, source: Unit, target: Unit) -> np.ndarray:

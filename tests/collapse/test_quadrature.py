@@ -154,3 +154,15 @@ def test_the_machine_gives_numpys_integrals_in_any_row_order(seed, groups, case)
     index = np.flatnonzero(rng.random(groups) < 0.9)
     found = evaluate_on_machine([part.node], part.unit, vectors, None, index)[0]
     np.testing.assert_allclose(found, Evaluator(vectors, None)([part.node])[0][index], rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("is_by_row", [False, True])
+@pytest.mark.parametrize(("formula", "family"), [*ONE_LEVEL[:12:3], ("k ~ x + (1|g) + (1|school)", "poisson")])
+def test_scores_on_the_machine_are_numpys(formula, family, is_by_row, monkeypatch):
+    model, vector, density = prepared(formula, family)
+    rows, vectors = model.plan(True).builder.units.rows, vector * np.linspace(0.9, 1.1, 3)
+    top = min((normal.home for normal in density.sampled()), key=lambda unit: unit.size)
+    pointwise = next(part.node for part in density.parts if part.owner) if is_by_row else None
+    rule = Quadrature(density, top, rows, pointwise, is_rough=len(density.sampled()) > 1)
+    monkeypatch.setattr("latentmundlak.results.quadrature._LEAST_FOR_MACHINE", 0)
+    np.testing.assert_allclose(rule.over_draws(vectors, None), rule(vectors, None), rtol=1e-9, atol=1e-9)
