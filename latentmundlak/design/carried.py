@@ -1,10 +1,13 @@
 """Sorts the terms of a series into its level, which may move with time, and the inputs that its lags carry over."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from latentmundlak.design.columns import Term
-from latentmundlak.design.lags import latest_before, occasions
+from latentmundlak.design.inputs import columns_of, moments_of, net_inputs
+from latentmundlak.design.lags import occasions
 from latentmundlak.design.own_levels import as_codes
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.series_checks import varies_within
@@ -52,36 +55,18 @@ class Carried:
                 inputs.append(place)
             elif not place.is_effect:
                 schedule.append(place)
-        if not (inputs and schedule and self.clock.group in variable.true_means):
-            return SeriesMember(variable.name, has_ar, tuple(same_time), tuple(inputs))
-        trends = np.linalg.lstsq(self._within(_columns(variable, schedule)), self._within(_columns(variable, inputs)))[
-            0
-        ]
-        return SeriesMember(variable.name, has_ar, tuple(same_time), tuple(inputs), tuple(schedule), trends)
+        member = SeriesMember(variable.name, has_ar, tuple(same_time), tuple(inputs))
+        if not inputs or self.clock.group in variable.spec.adjusted:
+            return member
+        if schedule:
+            times, columns = (self._within(columns_of(variable, tuple(own), self.sample)) for own in (schedule, inputs))
+            member = replace(member, schedule=tuple(schedule), trends=np.linalg.lstsq(times, columns)[0])
+        moments = moments_of(net_inputs(variable, member, self.sample), self.events, self.grouping.codes)
+        return replace(member, moments=moments)
 
-    def deviations(self, members: list[SeriesMember]) -> np.ndarray:
-        """All the members' inputs, less their trends and their groups' means."""
-        blocks = [np.zeros((self.sample.size, 0))]
-        for member in members:
-            variable = self.design.variables[member.variable]
-            trend = 0 if member.trends is None else _columns(variable, member.schedule) @ member.trends
-            blocks += [self._within(_columns(variable, member.inputs) - trend)] if member.inputs else []
-        return np.hstack(blocks)
-
-    def changes(self, members: list[SeriesMember]) -> tuple[np.ndarray, ...]:
-        """Unlike autocovariances, they owe nothing to the groups' unknown means."""
-        columns, found = self.deviations(members), []
-        for distance in (1, 2):
-            sources, gaps = latest_before(self.events.assign(time=self.events["time"] - distance + 1), self.events)
-            differences = (columns - columns[sources])[gaps == 1]
-            if len(differences) < 2:
-                return (self.covariance(members),)
-            found.append(differences.T @ differences / (2 * len(differences)))
-        return tuple(found)
-
-    def covariance(self, members: list[SeriesMember]) -> np.ndarray:
-        columns = self.deviations(members)
-        return np.asarray(columns.T @ columns / max(self.sample.size - self.grouping.size, 1))
+    def inputs(self, members: list[SeriesMember]) -> np.ndarray:
+        """Of all the members, less their trends."""
+        return np.hstack([net_inputs(self.design.variables[own.variable], own, self.sample) for own in members])
 
     def _varies(self, term: Term, variable: Variable) -> bool:
         return varies_within(term, variable, self.clock.group, self.design.variables, self.sample)
@@ -113,7 +98,3 @@ class Carried:
         for _ in range(_SWEEPS):
             left = self._within(left - (np.bincount(waves, left) / np.bincount(waves))[waves])
         return bool(left @ left * freedom < (1 - _TOLD_BY_TIME) * (within @ within) * (freedom - waves.max()))
-
-
-def _columns(variable: Variable, places: list[Written] | tuple[Written, ...]) -> np.ndarray:
-    return np.hstack([variable.term_at(place).plug_in for place in places])

@@ -6,6 +6,7 @@ from bambi import Prior
 
 from latentmundlak.design.carried import Carried
 from latentmundlak.design.correlations import in_causal_order
+from latentmundlak.design.inputs import half_changes
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.series_checks import can_be_series, series_terms
 from latentmundlak.design.submodels import uses
@@ -37,7 +38,9 @@ def series_of(design: Design) -> tuple[Series, ...]:
             feeding += [design.variables[name] for _, name in records[member].same_time]
         ordered = [records[member] for member in members]
         horizon = max(_LEAST_HORIZON, math.ceil(math.log2(1 + _longest(carried))))
-        found.append(Series(clock, tuple(ordered), horizon, True, carried.changes(ordered)))
+        found.append(
+            Series(clock, tuple(ordered), horizon, True, half_changes(carried.inputs(ordered), carried.events))
+        )
     return tuple(found)
 
 
@@ -77,9 +80,12 @@ def attach_series(design: Design, found: tuple[Series, ...]) -> None:
             variable.series, priors = series, variable.series_priors
             if member.has_ar:
                 priors["ar"] = Prior("Uniform", lower=-1, upper=1)
-            if series.frees_start and variable.spec.own_lag:
+            if series.frees_start and (variable.spec.own_lag or member.has_ar):
                 priors["start_sd"] = Prior("LogNormal", mu=0, sigma=0.5)
-                priors |= {start_name(other): Prior("Normal", mu=0, sigma=0.5) for other in earlier}
+                priors |= {
+                    start_name(other): Prior("Normal", mu=0, sigma=0.5) for other in earlier if variable.spec.own_lag
+                }
+                priors |= {"start_inputs": Prior("Normal", mu=1, sigma=0.5)} if member.inputs else {}
                 earlier.append(variable)
             for term in (term for term in variable.main.slopes if term.name in priors):
                 term.name = f"`{term.name}`"

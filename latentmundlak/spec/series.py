@@ -26,6 +26,9 @@ class SeriesMember:
     inputs: tuple[Written, ...] = ()  # other terms whose effects carry over
     schedule: tuple[Written, ...] = ()  # its functions of time, where the inputs follow them
     trends: np.ndarray | None = None  # the inputs' regression on those
+    moments: np.ndarray | None = (
+        None  # of each input column, to find its true means; without them the level is adjusted
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -75,10 +75,11 @@ def test_slopes_and_sds_by_person_with_moderators_and_trends(gaps):
 def test_an_autocorrelated_exposure_acts_at_the_same_time(term, error, gaps):
     data = diary(gaps=gaps).assign(y=lambda d: d["y"].fillna(0.3))
     model = lm.Model(f"y ~ {term} + latent(x, gr=g) + {Y} + (1|g)", data)
-    values = {term: 0.8, "latent(x, gr=g)": 0.5, Y: 0.4, "x_ar": 0.6, "sigma": 0.7, "x_sigma": 1.2, "start_sd": 1}
+    values = {term: 0.8, "latent(x, gr=g)": 0.5, Y: 0.4, "x_ar": 0.6, "sigma": 0.7, "x_sigma": 1.2}
+    values |= {"start_sd": 1.3, "x_start_sd": 0.8, "start_on_x": 0.25}
     values |= {"Intercept": 0.4, "x_Intercept": -0.3, "1|g_sigma": 0.6, "x_1|g_sigma": 0.9}
     reach, lasting = np.array([[1, 0], [0.8, 1]]), 0.5 + 0.8 * ("within" not in term)
-    within = over_time(reach @ np.diag([0.6, 0.4]), reach @ np.diag([1.44, 0.49]) @ reach.T, 9)
+    within = over_time(reach @ np.diag([0.6, 0.4]), reach @ np.diag([1.44, 0.49]) @ reach.T, 9, START)
     between = 0.81 * np.outer([1, lasting], [1, lasting]) + np.diag([0, 0.36])
     means = [-0.3, 0.4 - 0.3 * lasting]
     expected = total(data, lambda _, rows: dense.log_density(rows, "xy", means, between, within, [error, 0]))
@@ -89,9 +90,9 @@ def test_an_autocorrelated_exposure_acts_at_the_same_time(term, error, gaps):
 def test_autoregressive_residuals_carry_no_predictor_over(slope):
     data = diary().assign(y=lambda d: d["y"].mask(d.index % 7 == 0))
     model = lm.Model("y | mi() ~ w + ar(time=t, gr=g) + (1|g)", data)
-    within = over_time(slope, 0.49, 9)
+    within = over_time(slope, 0.49, 9, lambda first: 1.69 * first)
     expected = total(data, lambda _, rows: dense.log_density(rows, "y", 0.4 + 0.2 * rows[["w"]], 0.36, within))
-    values = {"Intercept": 0.4, "w": 0.2, "ar": slope, "1|g_sigma": 0.6, "sigma": 0.7}
+    values = {"Intercept": 0.4, "w": 0.2, "ar": slope, "start_sd": 1.3, "1|g_sigma": 0.6, "sigma": 0.7}
     assert log_likelihood(model, values) == pytest.approx(expected, rel=1e-10)
 
 
@@ -105,27 +106,29 @@ def test_effects_of_waves_belong_to_the_level():
 
 
 def test_a_covariate_is_an_autoregression_with_its_own_moments_between_the_rows():
-    data = diary(people=30).sort_values(["g", "t"]).assign(w=lambda d: d["w"].rolling(3, min_periods=1).mean())
+    data = diary(people=30).sort_values(["g", "t"]).assign(w=lambda d: d["w"].rolling(3, min_periods=1).mean() + d["z"])
     model = lm.Model(f"y ~ w + {Y} + (1|g)", data)
     wide = data.pivot(index="g", columns="t", values="w")
     near, far = (np.nanmean(wide.diff(steps, axis=1) ** 2) / 2 for steps in (1, 2))
     rho, reach = far / near - 1, np.array([[1, 0], [0.8, 1]])
     within = over_time(reach @ np.diag([rho, 0.5]), reach @ np.diag([near * (1 + rho), 0.49]) @ reach.T, 9)
-    (estimates,) = model.design.outcome.mean_columns.values()
-    centres = estimates(model.design.sample)[:, 0]
+    grand, variance, between = data["w"].mean(), near / (1 - rho), model.design.series[0].members[0].moments[3, 0]
+    assert between > 0
 
     def density(g, rows):
-        arguments = "wy", [centres[g], 0.4 + 0.8 * centres[g]], np.diag([0, 0.36]), within
+        covariance = between + variance * rho ** np.abs(rows[["t"]].to_numpy() - rows["t"].to_numpy())
+        centre = grand + between * np.linalg.solve(covariance, rows["w"] - grand).sum()
+        arguments = "wy", [centre, 0.4 + 0.8 * centre], np.diag([0, 0.36]), within
         return dense.log_density(rows, *arguments) - dense.log_density(rows.assign(y=np.nan), *arguments)
 
-    values = {"Intercept": 0.4, "w": 0.8, Y: 0.5, "1|g_sigma": 0.6, "sigma": 0.7, "start_sd": 1}
+    values = {"Intercept": 0.4, "w": 0.8, Y: 0.5, "1|g_sigma": 0.6, "sigma": 0.7, "start_sd": 1, "start_inputs": 1}
     assert log_likelihood(model, values) == pytest.approx(total(data, density), rel=1e-7)
 
 
 def test_a_formula_outside_the_series_integrates_the_lags_that_were_not_seen():
     data = diary()
     model = lm.Model(f"y ~ {X} + (1|g)", data)
-    values = {X: 0.8, "x_ar": 0.6, "sigma": 0.7, "x_sigma": 1.2, "Intercept": 0.4, "x_Intercept": -0.3}
+    values = {X: 0.8, "x_ar": 0.6, "x_start_sd": 1, "sigma": 0.7, "x_sigma": 1.2, "Intercept": 0.4, "x_Intercept": -0.3}
     within = over_time([[0.6, 0], [0.8, 0]], np.diag([1.44, 0.49]), 9)
     expected = total(data, lambda _, rows: dense.log_density(rows, "xy", [-0.3, 0.4], np.diag([0.81, 0.36]), within))
     assert log_likelihood(model, values | {"1|g_sigma": 0.6, "x_1|g_sigma": 0.9}) == pytest.approx(expected, rel=1e-10)
@@ -135,7 +138,7 @@ def test_the_general_density_integrates_to_the_collapsed_one():
     data = diary(people=3, waves=4, kept=1).sort_values(["g", "t"], ignore_index=True)
     data.loc[[5, 6], "y"] = np.nan
     model = lm.Model(f"y | mi() ~ w + {Y}", data)
-    values = {"Intercept": 0.4, "w": 0.3, Y: 0.5, "sigma": 0.7, "start_sd": 1.2}
+    values = {"Intercept": 0.4, "w": 0.3, Y: 0.5, "sigma": 0.7, "start_sd": 1.2, "start_inputs": 0.8}
     density = general(model.plan(False).observations)
     first, second = density.sampled()
     nodes, logs = np.linspace(-4.2, 4.2, 22), []

@@ -153,15 +153,17 @@ class Dynamics:
         return passed.decay, stationary if steps.max() < sooner else passed.spread(self._start(stationary))
 
     def _start(self, stationary: Matrix) -> Matrix:
-        """The first occasion's covariance: the stationary one, with its own sds and regressions among the lagged."""
+        """The first occasion's covariance: the stationary one, with sds and regressions of its own."""
         free = {v: place for v, place in self.equations.places.items() if "start_sd" in v.series_priors}
         if not free:
             return stationary
         weights, variances = factored(stationary)
         for variable, place in free.items():
-            for other, at in ((other, at) for other, at in free.items() if at < place):
+            for other, at in ((other, at) for other, at in free.items() if start_name(other) in variable.series_priors):
                 change = self.scope.scalar_parameter(variable, start_name(other))
                 weights[place][at] += change * sqrt(variances[place] / variances[at])
+            for at in range(len(self.equations.fed) * ("start_inputs" in variable.series_priors)):
+                weights[place][at] *= self.scope.scalar_parameter(variable, "start_inputs")
             variances[place] *= square(self.scope.scalar_parameter(variable, "start_sd"))
         return sandwich(weights, diagonal(variances))
 

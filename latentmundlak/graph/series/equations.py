@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from latentmundlak.design.carried import member_in
-from latentmundlak.design.columns import Term
+from latentmundlak.design.inputs import AUTOCORRELATIONS, centres_of, is_estimated
 from latentmundlak.design.records import Variable
 from latentmundlak.expression.algebra import NotLinear, linear_form, substitute
 from latentmundlak.expression.nodes import ONE, ZERO, Node, apply, data, leaves, sqrt
@@ -19,9 +19,9 @@ from latentmundlak.graph import predictors, slopes
 from latentmundlak.graph.scope import PendingLag, Scope
 from latentmundlak.graph.series.chain import Chain
 from latentmundlak.graph.series.matrices import Matrix, Vector, applied, diagonal, inner
+from latentmundlak.spec.terms import Written
 
 _LEAST_INPUT = 1e-9  # of the member's variance: keeps the state's covariance regular where a coefficient is zero
-_INPUT_RANGE = -0.9, 0.98  # of the inputs' autocorrelation
 
 
 def without_lag(node: Node) -> Node:
@@ -91,28 +91,22 @@ class Equations:
             self.lags[self.places[variable]][self.places[other]] = slope
 
     def _read_level(self, variable: Variable) -> None:
-        scope, record, linear, group = self.scope, self.records[variable], variable.main, self.series.clock.group
+        scope, record, linear = self.scope, self.records[variable], variable.main
         inputs = [variable.term_at(place) for place in record.inputs]
         present = [variable.term_at(place) for place, _ in record.same_time]
         rest = predictors.linear(scope, variable, linear, only=lambda term: term not in (*inputs, *present))
         level = without_lag(rest) if inputs or present else self.bases[variable]
-        for parameter, centres in scope.table.centring(linear):
-            for place in (p for p, _ in record.same_time if variable.term_at(p) is parameter.slot.term):
-                level -= inner(slopes.coefficients(scope, variable, place), [*map(data, centres)])
         for (place, name), term in zip(record.same_time, present, strict=True):
             other = scope.design.variables[name]
             factor, lazy = next((at, lazy) for at, lazy in enumerate(term.expressions) if member_in(lazy, [other]))
             (slope,) = self._by_group([slopes.slope_in(scope, variable, place, factor)])
             is_centred = isinstance(lazy, Special) and lazy.kind == "within"
             level += slope * (self.levels[other] - (scope.expected_value(other, lazy.group) if is_centred else ZERO))
+            level += self._added(variable, place, np.zeros((self.chain.rows.size, term.width)))
             self.same_time[self.places[variable]][self.places[other]] += slope
         if inputs:
-            own, usual = (
-                predictors.linear(scope, variable, linear, at=at, only=inputs.__contains__) for at in (None, group)
-            )
-            usual += self._trend(variable)
-            drift = ZERO if group in variable.true_means else self._drift(variable)
-            self.inputs[variable] = own - usual - drift
+            usual, drift = self._usual_input(variable), self._drift(variable) if record.moments is None else ZERO
+            self.inputs[variable] = predictors.linear(scope, variable, linear, only=inputs.__contains__) - usual - drift
             self.offsets[variable] = drift / (1 - self.lags[self.places[variable]][self.places[variable]])
             self.same_time[self.places[variable]][self.fed.index(variable)] = ONE
             level += usual + self.offsets[variable]
@@ -123,29 +117,40 @@ class Equations:
             own for place in self.records[variable].inputs for own in slopes.coefficients(self.scope, variable, place)
         ]
 
-    def _trend(self, variable: Variable) -> Node:
-        """What the inputs add because they follow the schedule."""
-        record, sample, group = self.records[variable], self.scope.sample, self.series.clock.group
-        if record.trends is None:
-            return ZERO
+    def _usual_input(self, variable: Variable) -> Node:
+        """What the inputs add at their true means and trends."""
+        scope, record, clock = self.scope, self.records[variable], self.series.clock
+        terms = [variable.term_at(place) for place in record.inputs]
+        estimated = [term for term in terms if record.moments is not None and is_estimated(term, scope.design)]
+        others = [term for term in terms if term not in estimated]
+        usual = predictors.linear(scope, variable, variable.main, at=clock.group, only=others.__contains__)
+        if not estimated:
+            return usual
+        centres = centres_of(variable, record, clock, self.chain.scope.sample)
+        blocks = np.split(centres, np.cumsum([term.width for term in terms])[:-1], axis=1)
+        for place, term, block in zip(record.inputs, terms, blocks, strict=True):
+            if term in estimated:
+                usual += self._added(variable, place, block)
+        return usual
 
-        def centred(term: Term) -> np.ndarray:
-            means = variable.mean_columns.get((group, term))
-            centres = means(sample)[sample.grouping(group).codes] if means else term.means
-            return np.asarray(term.observed(self.scope.layout(variable).rows) - centres)
-
-        columns = np.hstack([centred(variable.term_at(place)) for place in record.schedule]) @ record.trends
-        return inner(
-            self._input_coefficients(variable), [data(own, self.chain.rows, is_value=True) for own in columns.T]
+    def _added(self, variable: Variable, place: Written, columns: np.ndarray) -> Node:
+        """What a term adds to the predictor if it has these columns."""
+        term, centring = variable.term_at(place), self.scope.table.centring(variable.main)
+        columns = columns - next((means for own, means in centring if own.slot.term is term), 0)
+        placed = (
+            (own[0], None) if not np.ptp(own) else self.scope.units.coarsest(own, self.chain.rows) for own in columns.T
         )
+        nodes = [
+            ZERO if unit is None and not own else data(own, unit, is_value=unit is not None) for own, unit in placed
+        ]
+        return inner(slopes.coefficients(self.scope, variable, place), nodes)
 
     def _drift(self, variable: Variable) -> Node:
         """What the inputs add on average to an adjusted mean, which holds at their grand means."""
         scope, group, total = self.scope, self.series.clock.group, ZERO
         for place in self.records[variable].inputs:
             term = variable.term_at(place)
-            other = scope.design.variables.get(term.name)
-            if not term.factors and not (other and group in other.spec.mean_groups):
+            if is_estimated(term, scope.design):
                 means = scope.sample.group_means(group, term, lambda sample, term=term: term.observed(sample.all_rows))  # type: ignore[misc]
                 columns = [data(own, self.chain.group, is_value=True) for own in (means - term.means).T]
                 total += inner(slopes.coefficients(scope, variable, place), columns)
@@ -166,7 +171,7 @@ class Equations:
             near, *far = (moment(products, i, i) for products in self.series.changes)
             if far:
                 self.lags[i][i] = apply(
-                    "minimum", apply("maximum", far[0] / near - 1, _INPUT_RANGE[0]), _INPUT_RANGE[1]
+                    "minimum", apply("maximum", far[0] / near - 1, AUTOCORRELATIONS[0]), AUTOCORRELATIONS[1]
                 )
             for j in range(i + 1):
                 growth = sqrt((1 + self.lags[i][i]) * (1 + self.lags[j][j]))

@@ -1,6 +1,7 @@
 """The series that the latent-centred lags of formats 1 and 2 stood for."""
 
 from latentmundlak.design.carried import Carried
+from latentmundlak.design.inputs import within_covariance
 from latentmundlak.design.occasions import multiple_of
 from latentmundlak.design.records import Design
 from latentmundlak.design.series import with_partners
@@ -16,5 +17,6 @@ def series_as_then(design: Design) -> tuple[Series, ...]:
     for clock, members in with_partners(design, lagged, takes_regressors=False).items():
         carried, pace = Carried(design, clock), multiple_of(design.sample.frame[clock.time])
         records = [SeriesMember(v.name, False, inputs=tuple(carried.varying(v)) * (v in lagged)) for v in members]
-        found.append(Series(clock, tuple(records), _HORIZON, False, (carried.covariance(records),), pace))
+        covariance = within_covariance(carried.inputs(records), carried.events)
+        found.append(Series(clock, tuple(records), _HORIZON, False, (covariance,), pace))
     return tuple(found)
