@@ -19,14 +19,12 @@ from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.submodels import uses
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import linear_form, substitute
-from latentmundlak.expression.blocks import over_draws
 from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
     Choice,
     Node,
     StandardNormal,
-    Unit,
     add_all,
     data,
     leaves,
@@ -114,15 +112,6 @@ def _separable(observations: list[Observation], fitted: FittedValues) -> Density
     return with_sites(separable(observations), fitted.fit.vector, fitted)
 
 
-def _integrated(quadrature: Quadrature, fitted: FittedValues, unit: Unit) -> np.ndarray:
-    vector = fitted.fit.vector
-
-    def compute(draws: slice) -> np.ndarray:
-        return quadrature(vector[:, draws], lambda node, index: fitted(node, index, draws))
-
-    return over_draws(compute, unit.size, vector.shape[1], fitted.sample.size)
-
-
 def _by_row(fit: Fit) -> np.ndarray:
     design, outcome = fit.design, fit.design.outcome
     own_columns = set(column_names(outcome.spec.response.expression))
@@ -156,7 +145,7 @@ def _by_row(fit: Fit) -> np.ndarray:
         quadrature = Quadrature(density, top, rows, pointwise, width)
         if quadrature.node_count <= MOST_ROW_NODES:
             break
-    return _integrated(quadrature, fitted, rows)
+    return quadrature.over_draws(fit.vector, fitted)
 
 
 def _widening(density: Density, outcome: Observation, fitted: FittedValues) -> float:
@@ -208,7 +197,7 @@ def _by_group(fit: Fit, key: GroupKey) -> np.ndarray:
         density = at_modes(_separable(kept, fitted), point, lambda *asked: fitted(*asked).mean(axis=1, keepdims=True))
         if has_many(density, top):
             return integrated_by_points(density, top, fit.vector)
-        return _integrated(Quadrature(density, top, rows), fitted, top)
+        return Quadrature(density, top, rows).over_draws(fit.vector, fitted)
 
     joint, outcome = integrated(observations), fit.design.outcome
     if not _reaches_others(outcome, fit.design, key):
