@@ -9,6 +9,7 @@ import pandas as pd
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.records import Design
+from latentmundlak.design.weights import stage_columns
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, parts, specials
 from latentmundlak.graph.survival import TIME_FAMILIES, time_of
@@ -23,6 +24,7 @@ def grid_columns(design: Design, draws_response: bool, time: Lazy | None = None)
     unread = set(column_names(design.outcome.spec.response.expression)) - set(used)
     if draws_response:
         unread -= set(_sizes(design))
+    unread |= set(stage_columns(design.sample.stages, design.sample.frame)) - set(used)
     if time is not None:
         unread = (unread | set(_names(design.outcome.spec.additions.expressions()))) - set(column_names(time))
         unread -= set(_names(design.outcome.expressions()))

@@ -28,6 +28,7 @@ def test_a_moderated_effect(fits):
     assert found == pytest.approx(expected, abs=0.03)  # the sample's is 0.76
     slopes = lm.interpret.slopes(*fits[1], "x", average_by="all").summary["estimate"]
     assert slopes.item() == pytest.approx(found)
+    assert not {"v", "W"} & set(lm.interpret.predictions(*fits[1], "x").summary)
 
 
 def test_variances(fits):
