@@ -106,7 +106,7 @@ def check_plan(plan: Plan) -> None:
         raise ModelError(
             f"sampling_weights= needs all unknowns of a weighted row or group integrated out, which is not possible "
             f"for {listing(names)}. Use normal group effects and fewer of them, and let none multiply a latent value: "
-            "write (1 + x|g) for a slope beside latent(x, gr=g)."
+            "write (1 + x|g) for a slope beside latent(x, gr=g), and pass imputed frames in place of mi()."
         )
 
 

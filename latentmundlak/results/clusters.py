@@ -7,7 +7,6 @@ import numpy as np
 from latentmundlak.collapse.density import Density
 from latentmundlak.collapse.sites import with_sites
 from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.blocks import over_draws
 from latentmundlak.expression.nodes import Given, Node, ParameterEntry, Unit, leaves, walk
 from latentmundlak.expression.numeric import Evaluator, Supply
 from latentmundlak.expression.weighting import weights_between
@@ -49,7 +48,6 @@ class Clusters:
         if most_rows is not None:
             self.size = min(self.total, max(_LEAST_SELECTED, self.total * most_rows // design.sample.size))
         self.index = np.linspace(0, self.total - 1, self.size).astype(int)
-        self._selection = self.quadrature.selection(self.index) if self.size < self.total else None
 
     def _outer_means(self, node: Given, index: np.ndarray) -> np.ndarray:
         return np.asarray(self.fitted(node, index).mean(axis=1, keepdims=True))
@@ -59,12 +57,8 @@ class Clusters:
         vectors = self.fit.vector @ weights.T
         outer = {node: self.fitted(node, np.arange(node.home.size)) @ weights.T for node in self.outer}
         outer |= {node: draws @ weights.T for node, draws in self._products.items()}
-
-        def compute(points: slice) -> np.ndarray:
-            return self.quadrature(vectors[:, points], lambda node, index: outer[node][index, points], self._selection)
-
-        rows, count = self.fit.design.sample.size * self.size // self.total, vectors.shape[1]
-        values = over_draws(compute, self.size, count, rows)
+        chosen = self.index if self.size < self.total else None
+        values = self.quadrature.over_draws(vectors, lambda node, index, points: outer[node][index, points], chosen)
         return values if self._weights is None else values * self._weights[self.index, None]
 
 
