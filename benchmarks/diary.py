@@ -25,6 +25,7 @@ LOCATIONS = [f"{prefix}{name}" for prefix in PREFIXES for name in ("Intercept", 
 SCALES = [f"{prefix}{name}|id_sigma" for prefix in PREFIXES for name in ("1", "sigma_1", X, Y)]
 CORRELATIONS = ["cor(1|id, X_1|id)", "cor(Y, X)"]
 NAMES = [*LOCATIONS, *SCALES, *CORRELATIONS, "X_start_sd", "start_sd", "start_on_X"]
+PLAIN = {name: f"parameter_{place}" for place, name in enumerate(NAMES)}  # nutpie misreads names with commas
 
 
 def by_formula(data, draws: int, seed: int):
@@ -59,8 +60,10 @@ def by_hand(data, draws: int, seed: int):
     wide = [data.pivot(index="t", columns="id", values=name).to_numpy() for name in "XY"]
     people, gaps = wide[0].shape[1], np.nonzero(np.isnan(wide[0]))
     with pm.Model() as model:
-        p = {name: pm.Normal(name) for name in LOCATIONS} | {name: pm.Exponential(name, 1) for name in SCALES}
-        between, within = (pm.Uniform(name, -1, 1) for name in CORRELATIONS)
+        p = {name: pm.Normal(PLAIN[name]) for name in LOCATIONS} | {
+            name: pm.Exponential(PLAIN[name], 1) for name in SCALES
+        }
+        between, within = (pm.Uniform(PLAIN[name], -1, 1) for name in CORRELATIONS)
         mean_x = pm.Normal("mean_x", p["X_Intercept"], p["X_1|id_sigma"], shape=people)
         shift = between * p["1|id_sigma"] * (mean_x - p["X_Intercept"]) / p["X_1|id_sigma"]
         mean_y = pm.Normal("mean_y", p["Intercept"] + shift, p["1|id_sigma"] * pt.sqrt(1 - between**2), shape=people)
@@ -69,7 +72,7 @@ def by_hand(data, draws: int, seed: int):
             for own in PREFIXES
         )
         a, b, c, d = (
-            p[f"{own}{lag}"] + p[f"{own}{lag}|id_sigma"] * pm.Normal(f"{own}{lag}_offset", shape=people)
+            p[f"{own}{lag}"] + p[f"{own}{lag}|id_sigma"] * pm.Normal(PLAIN[own + lag] + "_offset", shape=people)
             for own in PREFIXES
             for lag in LAGS
         )
@@ -80,10 +83,10 @@ def by_hand(data, draws: int, seed: int):
         steps = x[1:] - a * x[:-1] - b * y[:-1], y[1:] - c * x[:-1] - d * y[:-1]
         pm.Potential("later", _pair_density(*steps, sd_x, within * sd_y / sd_x, sd_y * pt.sqrt(1 - within**2)))
         xx, xy, yy = _stationary(a, b, c, d, sd_x**2, within * sd_x * sd_y, sd_y**2)
-        first_x, left = pm.LogNormal("X_start_sd", 0, 0.5) * pt.sqrt(xx), pt.sqrt(yy - xy**2 / xx)
-        slope = xy / xx + pm.Normal("start_on_X", 0, 0.5) * left / first_x
-        pm.Potential("first", _pair_density(x[0], y[0], first_x, slope, pm.LogNormal("start_sd", 0, 0.5) * left))
-    compiled, started = nutpie.compile_pymc_model(model, var_names=NAMES), time.perf_counter()
+        first_x, left = pm.LogNormal(PLAIN["X_start_sd"], 0, 0.5) * pt.sqrt(xx), pt.sqrt(yy - xy**2 / xx)
+        slope = xy / xx + pm.Normal(PLAIN["start_on_X"], 0, 0.5) * left / first_x
+        pm.Potential("first", _pair_density(x[0], y[0], first_x, slope, pm.LogNormal(PLAIN["start_sd"], 0, 0.5) * left))
+    compiled, started = nutpie.compile_pymc_model(model, var_names=[*PLAIN.values()]), time.perf_counter()
     idata = nutpie.sample(compiled, draws=draws, seed=seed, progress_bar=False, save_warmup=False, **SAMPLER)
     return idata, time.perf_counter() - started
 
@@ -102,7 +105,7 @@ def main() -> None:
         for fit in (by_formula, by_hand):
             started = time.process_time()
             idata, seconds = fit(data, args.draws, seed)
-            draws = [idata["posterior"][name].to_numpy() for name in NAMES]
+            draws = [idata["posterior"][PLAIN[name] if fit is by_hand else name].to_numpy() for name in NAMES]
             ess, r_hat = min(float(az.ess(own)) for own in draws), max(float(az.rhat(own)) for own in draws)
             rates.append(ess / seconds)
             found.append(np.array([(own.mean(), own.std()) for own in draws]))
