@@ -8,6 +8,7 @@ import pandas as pd
 from latentmundlak.design.columns import Term
 from latentmundlak.design.inputs import columns_of, moments_of, net_inputs
 from latentmundlak.design.lags import occasions
+from latentmundlak.design.occasions import calendar_of
 from latentmundlak.design.own_levels import as_codes
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.series_checks import varies_within
@@ -17,6 +18,8 @@ from latentmundlak.spec.terms import Written
 
 _TOLD_BY_TIME = 0.95  # of a column's variance within groups, from which it counts as a function of time
 _SWEEPS = 10  # that take out the groups' and the occasions' means in turn
+_LONGEST_PERIOD = 168  # steps: a week of hours
+_GLANCE, _LEAST_ROWS = 5000, 100  # that a period is looked for in
 
 
 def member_in(lazy: Lazy, members: list[Variable]) -> Variable | None:
@@ -81,7 +84,7 @@ class Carried:
         return np.asarray(columns - self.grouping.means(columns)[self.grouping.codes])
 
     def _follows_time(self, name: str) -> bool:
-        """Whether the group and the occasion tell the column, as they do an age or a wave's label."""
+        """Whether the group and the time tell the column, as they do an age, a wave's label or a weekday."""
         if name == self.clock.time or name not in self.sample.frame:
             return True
         values = as_codes(self.sample.column(name))
@@ -89,12 +92,31 @@ class Carried:
             return False
         if not self.grouping.varies(values).any():
             return True
-        left = within = self._within(values)
-        times, waves = self._within(self.events["time"].to_numpy()), pd.factorize(self.events["time"])[0]
-        left = left - times * (times @ left) / (times @ times)
-        freedom = self.sample.size - self.grouping.size
-        if left @ left <= (1 - _TOLD_BY_TIME) * (within @ within):
+        within, times = self._within(values), self._within(self.events["time"].to_numpy())
+        left, allowed = within - times * (times @ within) / (times @ times), (1 - _TOLD_BY_TIME) * (within @ within)
+        if left @ left <= allowed or self._is_periodic(within):
             return True
+        readings = (self.events["time"].to_numpy(), *calendar_of(self.sample.frame[self.clock.time], self.clock))
+        return any(self._left_by(own, waves) < allowed for waves in readings for own in (left, within))
+
+    def _left_by(self, values: np.ndarray, waves: np.ndarray) -> float:
+        """The sum of squares that the groups' and the waves' means leave, with their degrees of freedom given back."""
+        codes, freedom = pd.factorize(waves)[0], self.sample.size - self.grouping.size
         for _ in range(_SWEEPS):
-            left = self._within(left - (np.bincount(waves, left) / np.bincount(waves))[waves])
-        return bool(left @ left * freedom < (1 - _TOLD_BY_TIME) * (within @ within) * (freedom - waves.max()))
+            values = self._within(values - (np.bincount(codes, values) / np.bincount(codes))[codes])
+        return float(values @ values * freedom / (freedom - codes.max())) if freedom > codes.max() else np.inf
+
+    def _is_periodic(self, values: np.ndarray) -> bool:
+        """Whether each group's values come back after some number of steps, whatever its phase."""
+        rows = np.lexsort([self.events["time"], self.events["group"]])[:_GLANCE]
+        times, values = self.events["time"].to_numpy()[rows], values[rows]
+        keys, largest = self.events["group"].to_numpy()[rows] * (np.ptp(times) + _LONGEST_PERIOD + 1) + times, 0.0
+        for period in range(1, _LONGEST_PERIOD + 1):
+            later = np.minimum(np.searchsorted(keys, keys + period), len(keys) - 1)
+            is_pair = keys[later] == keys + period
+            if 4 * is_pair.sum() >= max(len(keys), _LEAST_ROWS):
+                change = np.mean(np.square(values[later] - values)[is_pair])
+                if change < (1 - _TOLD_BY_TIME) * largest:
+                    return True
+                largest = max(largest, change)
+        return False

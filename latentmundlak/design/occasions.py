@@ -49,6 +49,26 @@ def check_one_row_each(events: pd.DataFrame, frame: pd.DataFrame, clock: Clock) 
         )
 
 
+def calendar_of(column: pd.Series, clock: Clock) -> list[np.ndarray]:
+    """What times that are rounded from each group's first say besides: the step itself, the weekday and the hour."""
+    times, kind = _read(column, clock)
+    if (length := _step_length(kind, clock)) is None:
+        return []
+    moments = _as_moments(column)
+    if moments.dtype.kind != "M":
+        return [times // length]
+    return [times // length, *(own.to_numpy() for own in (moments.dt.date, moments.dt.dayofweek, moments.dt.hour))]
+
+
+def _as_moments(column: pd.Series) -> pd.Series:
+    """Dates and periods that are held as labels become timestamps."""
+    levels = getattr(column.dtype, "categories", None)
+    if levels is None or levels.inferred_type not in ("period", "date", "datetime", "datetime64"):
+        return column
+    moments = levels.start_time if isinstance(levels, pd.PeriodIndex) else pd.to_datetime(levels)
+    return pd.Series(moments.take(column.cat.codes, fill_value=pd.NaT))
+
+
 def multiple_of(column: pd.Series) -> int:
     """How many hours, days or the like make up one of the column's periods."""
     levels = getattr(column.dtype, "categories", None)
@@ -60,9 +80,7 @@ def _read(column: pd.Series, clock: Clock) -> tuple[np.ndarray, str | pd.offsets
     levels, what = getattr(column.dtype, "categories", None), f"The time {clock.time!r}"
     if isinstance(levels, pd.PeriodIndex) and clock.step is None:
         return np.append(levels.asi8, np.nan)[column.cat.codes], levels.freq
-    if levels is not None and levels.inferred_type in ("period", "date", "datetime", "datetime64"):
-        moments = levels.start_time if isinstance(levels, pd.PeriodIndex) else pd.to_datetime(levels)
-        column = pd.Series(moments.take(column.cat.codes, fill_value=pd.NaT))
+    column = _as_moments(column)
     if column.dtype.kind == "m":
         return (column / _SECOND).to_numpy(float), "durations"
     if column.dtype.kind == "M":

@@ -155,3 +155,14 @@ def _check_member(member: Variable, clock: Clock, design: Design) -> None:
         raise ModelError(
             f"Another variable's lag of {name} is measured from its true mean, so leave out adjusted=True."
         )
+
+
+def described(variable: Variable) -> str:
+    """What a series makes of one of its members, for `print(model)`."""
+    assert variable.series is not None
+    (member,) = (member for member in variable.series.members if member.variable == variable.name)
+    places = (*(place for place, _ in member.same_time), *member.inputs)
+    carried = ", ".join(dict.fromkeys(variable.term_at(place).name for place in places))
+    clock = variable.series.clock
+    parts = [f"a series over {clock.time} in each {':'.join(clock.group)}", "autoregressive residuals" * member.has_ar]
+    return "; ".join(filter(None, [*parts, carried and f"carries over {carried}"]))

@@ -22,6 +22,7 @@ from latentmundlak.graph.families import Distribution, Parameters, random_functi
 from latentmundlak.graph.interventions import Intervened
 from latentmundlak.graph.observations import OBS_DIM, observation_of
 from latentmundlak.graph.scope import Knowledge
+from latentmundlak.graph.series.chain import has_columns
 from latentmundlak.graph.truncated_draws import BoundedDraws
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
@@ -55,6 +56,8 @@ class Prediction:
         unread = {
             v.name for v in variables if (v is self.variable or not v.spec.is_latent) and is_new and not reads_response
         }
+        # A forecast need not bring the columns of the other series that have lags.
+        unread |= {v.name for v in variables if v.series and v.spec.latent_lags and not has_columns(v, self.sample)}
         knowledge = Knowledge(lambda group: group is not None or not is_new, frozenset(unread), self.has_group_effects)
         return Builder(self.fit.table, self.sample, knowledge)
 

@@ -163,7 +163,7 @@ def test_gaps_are_drawn_jointly_given_both_sides():
 
 
 def test_a_forecast_is_a_joint_path():
-    data, ahead = diary(gaps=0.2), pd.DataFrame({"g": 0, "t": [9, 10, 13], "x": np.nan, "y": np.nan})
+    data, ahead = diary(gaps=0.2), pd.DataFrame({"g": 0, "t": [9, 10, 13], "y": np.nan})
     data.loc[(data["g"] == 0) & (data["t"] == 8), "y"] = np.nan
     model, rows = pair(data), pd.concat([data[data["g"] == 0], ahead])
     idata = model.predict(posterior_at(model, PAIR, draws=20_000), kind="response", data=ahead, inplace=False)

@@ -87,6 +87,18 @@ def test_terms_that_follow_the_clock_belong_to_the_level():
     assert [(outcome.term_at(place).name, name) for place, name in member.same_time] == [("x", "x")]
 
 
+@pytest.mark.parametrize(("days", "clock"), [(7, "time=when, step='1D'"), (28, "time=t")])
+def test_a_weekend_follows_the_clock_whoever_starts_when(days, clock):
+    data = diary(people=40, waves=days)
+    data["when"] = pd.Timestamp("2024-03-01 20:00") + pd.to_timedelta(data["t"] + 3 * data["g"], "D")
+    data = data.assign(
+        weekend=data["when"].dt.dayofweek > 4, treated=data["t"] > data["g"] % days, event=data["w"] > 1.5
+    )
+    model = lm.Model(f"y ~ weekend + treated + event + lag(y, gr=g, {clock}, latent=True) + (1|g)", data)
+    inputs = model.design.series[0].members[0].inputs
+    assert [model.design.outcome.term_at(place).name for place in inputs] == ["treated", "event"]
+
+
 REFUSED = [
     ("y ~ lag(y, gr=g, time=when, latent=True)", "holds dates.*step='3h'"),
     ("y ~ lag(y, gr=g, time=when, step='6h', latent=True)", r"rows \d+, \d+.*share a step.*shorter step="),

@@ -9,7 +9,6 @@ import pandas as pd
 
 from latentmundlak.design.lags import latest_before, occasions
 from latentmundlak.design.records import Design, Variable
-from latentmundlak.design.responses import Measurements
 from latentmundlak.design.sample import Sample
 from latentmundlak.expression.nodes import Node, StandardNormal, Unit, add_all, data, indicator
 from latentmundlak.formula.calls import column_names
@@ -36,7 +35,9 @@ class Chain:
         for key in design.groups():
             scope.units.group(key)  # the units made here must know them all
         self.rows, self.group = scope.units.rows, scope.units.group(series.clock.group)
-        self.readings = {v: _read(v, sample, v.name not in scope.knowledge.hidden) for v in self.members}
+        # A lag reads a variable wherever the sample has it, even if nothing else may.
+        is_read = {v: v.name not in scope.knowledge.hidden and has_columns(v, sample) for v in self.members}
+        self.readings = {variable: variable.measurements(sample, reads) for variable, reads in is_read.items()}
         own, training = occasions(sample, series.clock)
         is_kept = _on_training_chain(design, series)
         self.is_unknown = {v: ~reading.is_exact & (sample.is_new or is_kept) for v, reading in self.readings.items()}
@@ -109,11 +110,9 @@ class Chain:
         return [own.normal for own in self._unknowns[variable]]
 
 
-def _read(variable: Variable, sample: Sample, is_shown: bool = True) -> Measurements:
-    """A lag reads the variable wherever the sample has it, even if nothing else may."""
+def has_columns(variable: Variable, sample: Sample) -> bool:
     names = column_names(variable.spec.response.expression)
-    is_there = all(name in sample.frame for name in names if name in sample.training.frame)
-    return variable.measurements(sample, is_shown and is_there)
+    return all(name in sample.frame for name in names if name in sample.training.frame)
 
 
 def _on_training_chain(design: Design, series: Series) -> np.ndarray:

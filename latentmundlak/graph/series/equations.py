@@ -13,7 +13,20 @@ from latentmundlak.design.carried import member_in
 from latentmundlak.design.inputs import AUTOCORRELATIONS, centres_of, is_estimated
 from latentmundlak.design.records import Variable
 from latentmundlak.expression.algebra import NotLinear, linear_form, substitute
-from latentmundlak.expression.nodes import ONE, ZERO, Node, apply, data, leaves, sqrt
+from latentmundlak.expression.nodes import (
+    ONE,
+    ZERO,
+    Dot,
+    Node,
+    ParameterEntry,
+    Unit,
+    add_all,
+    apply,
+    data,
+    leaves,
+    sqrt,
+    walk,
+)
 from latentmundlak.formula.calls import Special
 from latentmundlak.graph import predictors, slopes
 from latentmundlak.graph.scope import PendingLag, Scope
@@ -27,6 +40,19 @@ _LEAST_INPUT = 1e-9  # of the member's variance: keeps the state's covariance re
 def without_lag(node: Node) -> Node:
     """A series' previous deviation from its level is zero on average."""
     return substitute([node], dict.fromkeys(leaves([node], PendingLag), ZERO))[0]
+
+
+def _without_constant_columns(nodes: Vector, rows: Unit) -> Vector:
+    """A residual holds several predictors, and each of their columns would cost a pooled row for every group."""
+    found: dict[Node, Node] = {}
+    for node in (
+        node for node in walk(nodes, lambda part: bool(part.op)) if isinstance(node, Dot) and node.unit is rows
+    ):
+        varies = np.ptp(node.matrix, axis=0) > 0
+        constants = zip(node.positions[~varies], node.matrix[0, ~varies], strict=True)
+        rest = Dot(node.matrix[:, varies], node.positions[varies], rows) if varies.any() else ZERO
+        found[node] = rest + add_all(ParameterEntry(position) * data(value) for position, value in constants if value)
+    return substitute(nodes, found)
 
 
 class Equations:
@@ -48,6 +74,8 @@ class Equations:
             if self.records[variable].has_ar:
                 ar = scope.scalar_parameter(variable, "ar")
                 self.lags[place] = [ar if at == place else -ar * b for at, b in enumerate(self.same_time[place])]
+        for own in (self.bases, self.levels):
+            own.update(zip(own, _without_constant_columns([*own.values()], chain.rows), strict=True))
         sds = dict(zip(self.members, self._by_group([*map(scope.residual_sd, self.members)]), strict=True))
         for first, i in self.places.items():
             for second, j in list(self.places.items())[: i - len(self.fed) + 1]:
