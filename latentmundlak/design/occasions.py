@@ -57,7 +57,7 @@ def calendar_of(column: pd.Series, clock: Clock) -> list[np.ndarray]:
     moments = _as_moments(column)
     if moments.dtype.kind != "M":
         return [times // length]
-    return [times // length, *(own.to_numpy() for own in (moments.dt.date, moments.dt.dayofweek, moments.dt.hour))]
+    return [times // length, *(own.to_numpy() for own in (moments.dt.date, moments.dt.day_of_week, moments.dt.hour))]
 
 
 def _as_moments(column: pd.Series) -> pd.Series:

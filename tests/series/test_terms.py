@@ -92,7 +92,7 @@ def test_a_weekend_follows_the_clock_whoever_starts_when(days, clock):
     data = diary(people=40, waves=days)
     data["when"] = pd.Timestamp("2024-03-01 20:00") + pd.to_timedelta(data["t"] + 3 * data["g"], "D")
     data = data.assign(
-        weekend=data["when"].dt.dayofweek > 4, treated=data["t"] > data["g"] % days, event=data["w"] > 1.5
+        weekend=data["when"].dt.day_of_week > 4, treated=data["t"] > data["g"] % days, event=data["w"] > 1.5
     )
     model = lm.Model(f"y ~ weekend + treated + event + lag(y, gr=g, {clock}, latent=True) + (1|g)", data)
     inputs = model.design.series[0].members[0].inputs
