@@ -6,6 +6,7 @@ from latentmundlak.compat import adapter
 from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.series import described
 from latentmundlak.errors import listing
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.priors.slots import Slot
@@ -80,7 +81,8 @@ def _kind(variable: Variable, group: GroupKey, scale: str) -> str:
 
 
 def _notes(variable: Variable, sample: Sample) -> list[str]:
-    return [*_level(variable, sample), *_added_means(variable), *_recording(variable, sample)]
+    series = [f"{variable.name} is {described(variable)}"] if variable.series else []
+    return [*_level(variable, sample), *series, *_added_means(variable), *_recording(variable, sample)]
 
 
 def _level(variable: Variable, sample: Sample) -> list[str]:
