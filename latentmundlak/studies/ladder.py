@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from latentmundlak.design.groups import Grouping
+from latentmundlak.design.weights import effective_counts
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.containers import bf
 from latentmundlak.model import Model
@@ -35,12 +36,13 @@ class Estimator:
 
 
 def standard_errors(values: np.ndarray, grouping: Grouping) -> np.ndarray:
-    """Of each group's mean: its own sd over the root of its size. A singleton takes the pooled sd."""
+    """Of each group's mean: its own sd over the root of its effective size. A singleton takes the pooled sd."""
     counts = grouping.counts
     deviations = (values - grouping.means(values)[grouping.codes]) ** 2
     squares = np.bincount(grouping.codes, deviations) * (np.bincount(grouping.codes, grouping.varies(values)) > 0)
     pooled = squares.sum() / (counts - 1).sum()
-    return np.sqrt(np.where(counts > 1, squares / np.maximum(counts - 1, 1), pooled) / counts)
+    sizes = np.maximum(effective_counts(grouping.codes, grouping.weights, grouping.size), 1)
+    return np.sqrt(np.where(counts > 1, squares / np.maximum(counts - 1, 1), pooled) / sizes)
 
 
 def _naive(question: Question) -> Estimator:
