@@ -55,7 +55,7 @@ class Clusters:
     def at(self, weights: np.ndarray) -> np.ndarray:
         """Cluster by point. A point is the mean under one row of `weights` of the draws."""
         vectors = self.fit.vector @ weights.T
-        outer = {node: self.fitted(node, np.arange(node.home.size)) @ weights.T for node in self.outer}
+        outer: dict[Node, np.ndarray] = {n: self.fitted(n, np.arange(n.home.size)) @ weights.T for n in self.outer}
         outer |= {node: draws @ weights.T for node, draws in self._products.items()}
         chosen = self.index if self.size < self.total else None
         values = self.quadrature.over_draws(vectors, lambda node, index, points: outer[node][index, points], chosen)

@@ -209,6 +209,17 @@ def test_robust_works_on_top_of_the_design(survey, clusters):
     np.testing.assert_allclose(model.summary(idata, robust=clusters).loc[NAMES, "sd"], expected, rtol=0.08)
 
 
+def test_weighted_frames_add_their_spread_to_the_designs(survey):
+    data, model, _ = survey
+    frames = [data, data.assign(y=data.y + 0.2 * data.z)]
+    pooled = model.update(data=frames)
+    with pytest.warns(UserWarning, match="2 frames are too few"):
+        idata = pooled.fit(**FIT)
+    for clusters, robust in (("g", None), ("school", "school")):
+        expected = np.sqrt(regression(data, data[clusters])[1][2, 2] + 0.1**2)
+        assert pooled.summary(idata, robust=robust).loc["z", "sd"] == pytest.approx(expected, rel=0.06)
+
+
 def test_a_weighted_logit_without_clusters_has_its_sandwich():
     data = weighted_data([1] * 3000)
     idata = lm.Model("b ~ x", data, family="bernoulli", sampling_weights="rw").fit(draws=2000, **FIT)
