@@ -95,6 +95,14 @@ def random_autoregression(rng):
     return f"y ~ {LAG} + (1 + {LAG}|g)", data, {LAG: 0.4, f"{LAG}|g_sigma": 0.15}
 
 
+def cross_lags(rng):
+    """With whole prompts and single answers missing."""
+    data = lm.simulate.diary(120, 6, feedback=0.1, seed=rng).rename(columns={"id": "g", "X": "x", "Y": "y"})
+    x, y = (f"lag({name}, gr=g, time=t, latent=True)" for name in "xy")
+    formulas = lm.bf(f"y ~ {x} + {y} + (1|p|g)") + lm.bf(f"x | mi() ~ {x} + {y} + (1|p|g)") + lm.set_rescor(True)
+    return formulas, data.assign(x=data["x"].mask(rng.random(len(data)) < 0.1)), {x: 0.2, y: 0.3, f"x_{y}": 0.1}
+
+
 def mediation(rng):
     g = _groups(300, 4)
     u, e = rng.normal(0, 0.8, 300)[g], rng.normal(size=len(g))
@@ -119,7 +127,7 @@ def centred_slopes(rng):
 
 EXTENSIONS = [
     two_means, count_exposure, binomial_exposure, ordinal_exposure, nested, crossed, autoregression,
-    random_autoregression, mediation, centred_slopes,
+    random_autoregression, cross_lags, mediation, centred_slopes,
 ]  # fmt: skip
 
 

@@ -73,6 +73,13 @@ def latest_before(now: pd.DataFrame, past: pd.DataFrame) -> tuple[np.ndarray, np
     return sources, gaps
 
 
+def no_single_step(term: Special) -> ModelError:
+    return term.place.error(
+        f"No two rows of a group are one step apart in {term.time!r}. Number the occasions 1, 2, 3, ..., or give their "
+        "usual distance as step=."
+    )
+
+
 def _keys(clock: Clock) -> list[str]:
     return [*clock.group, clock.time]
 

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import special as scipy_special
 
 from latentmundlak.design.groups import Grouping
+from latentmundlak.design.lags import no_single_step
 from latentmundlak.design.records import Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import TRAITS, Special
@@ -20,10 +21,7 @@ def plug_in(special: Special, variables: dict[str, Variable], sample: Sample) ->
         deviations = previous[:, 0] - _group_means(variables[special.x.variable], special.x, sample, "response")
         is_known = gaps == 1
         if not is_known.any():
-            raise special.place.error(
-                f"No two rows of a group are one step apart in {special.time!r}. Number the occasions 1, 2, 3, ..., "
-                "or give their usual distance as step=."
-            )
+            raise no_single_step(special)
         return pd.Series(np.where(is_known, deviations - deviations[is_known].mean(), 0))
     variable = variables[special.variable]
     if special.kind in TRAITS:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from latentmundlak.design.columns import Term
-from latentmundlak.design.lags import first_values
+from latentmundlak.design.lags import first_values, no_single_step
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import TRAITS, GroupKey, Lazy, Special, column_names, exact_text, specials
@@ -42,6 +42,8 @@ def check_series_terms(variables: dict[str, Variable], sample: Sample) -> None:
             )
         if sample.grouping(term.group).counts.max() < 3 and (subject is user or term.kind == "latent"):
             raise term.place.error(f"{term} is not identified: it needs groups with at least three occasions.")
+        if term.kind != "lag" and not (sample.previous(term, subject.spec.response.expression)[1] == 1).any():
+            raise no_single_step(term)
         if term.kind == "ar" and getattr(user.spec.response.main, "ar", ()) != (term,):
             raise term.place.error(f"{term} must be added by itself, once, to the formula of the mean.")
         if term.kind == "ar" and (lag := next((other for other in own if other.is_latent_lag), None)):

@@ -113,6 +113,7 @@ REFUSED = [
     (f"y ~ I({Y}**2)", "linearly|not known"),
     (lm.bf(f"y ~ {Y}", f"sigma ~ {X}"), "formula of the mean only"),
     (f"y ~ {X} + ar(time=t, gr=g)", "two steps back"),
+    ("y ~ ar(time=t, gr=g, step=0.5)", "usual distance"),
     ("y ~ ar(time=t, gr=g, p=2)", "p=1 only"),
     ("y ~ x:ar(time=t, gr=g)", "by itself"),
     ("y ~ (ar(time=t, gr=g)|g)", "by itself"),
