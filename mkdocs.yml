@@ -11,8 +11,7 @@ theme:
 nav:
   - Start: index.md
   - Worked papers:
-      - Schools and wages: papers.md
-      - Siblings and times to events: survival.md
+      - Schools, wages and siblings: papers.md
       - Surveys and imputed data: surveys.md
       - Diaries and panels: series.md
   - Guide:
@@ -20,6 +19,7 @@ nav:
       - Effects: effects.md
       - Choosing an estimator: choosing.md
       - Extensions: extensions.md
+      - Times to events: survival.md
       - Shares: shares.md
       - Fitting: fitting.md
       - Reporting: reporting.md
