@@ -83,7 +83,7 @@ def test_one_row_is_predicted_as_in_the_whole_frame(fitted, place):
 @given(place=st.floats(0.01, 0.99))
 def test_a_new_group_is_predicted_as_beside_others(fitted, place):
     model, idata = fitted
-    new = in_new_groups(model, but=("t", "wave"))
+    new = in_new_groups(model, but=("t", "wave", "rater"))  # a new crossed group would tie the others together
     top = "school" if "school" in new else "g"
     is_chosen = (new[top] == new[top].iloc[int(place * len(new))]).to_numpy()
     assert_alike(expected(model, idata, new[is_chosen]), expected(model, idata, new)[:, is_chosen])

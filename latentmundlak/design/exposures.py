@@ -27,7 +27,7 @@ class _Exposure:
         )
         self.keys = self.sample.finest_first([*filter(None, [unit]), *self.groups])
         self.finest = [k for k in self.keys if not any(o != k and self.sample.nests(o, k) for o in self.keys)]
-        found = [origin for origin in self._candidates() if terms[origin].width]
+        found = self._candidates()
         is_shared = {origin: not all(varies(terms, origin, key) for key in self.keys) for origin in found}
         self.latent = [origin for origin in found if terms[origin].factors and self._is_shared_latent(origin)]
         self.shared = [origin for origin in found if is_shared[origin] and not terms[origin].factors]

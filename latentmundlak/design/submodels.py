@@ -53,7 +53,8 @@ def candidates_of(variable: Variable, terms: Terms) -> list[Origin]:
     """The other predictors in the formulas that use the variable, unless they would make a cycle."""
     barred = dependants(variable, terms.variables) + _peers(variable, terms.variables, terms.sample)
     found = (origin for user in _users(variable, terms.variables) for origin in _predictor_terms(user, terms))
-    return list({terms[origin].name: origin for origin in found if not is_made_from(terms[origin], barred)}.values())
+    found = (origin for origin in found if terms[origin].width and not is_made_from(terms[origin], barred))
+    return list({terms[origin].name: origin for origin in found}.values())
 
 
 def observed_lags(variable: Variable, terms: Terms) -> list[Origin]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentmundlak.design.limits import Range, bounds_of, censored_range, support_of
+from latentmundlak.design.recording import bare
 from latentmundlak.design.records import Variable
 from latentmundlak.design.responses import SUPPORT, Measurements
 from latentmundlak.errors import ModelError
@@ -43,7 +44,7 @@ def choice_values(builder: Scope, variable: Variable) -> np.ndarray:
     """What stands for each level of a discrete variable: its number, or its code if it is a label."""
     coding = variable.coding
     assert coding.levels is not None
-    is_label = builder.sample.levels_of(variable.spec.response.expression) is not None
+    is_label = builder.sample.levels_of(bare(variable.spec, builder.sample.env).response.expression) is not None
     return np.arange(len(coding.levels), dtype=float) if is_label else np.asarray(coding.levels, dtype=float)
 
 

@@ -102,7 +102,7 @@ class Prediction:
                 for node in dict.fromkeys(arguments)
                 if (node not in roots or self.fit.design.series) and node.unit and not isinstance(node, Data)
             ]
-            roots += [builder.true_value(variable)] * bool(is_unknown.any())
+            roots += [builder.true_value(variable)] if is_unknown.any() else []
         values, coords = self._evaluated(builder, roots, rows, calm), {**self.fit.coords, OBS_DIM: rows}
         posterior = dataset(self.fit.table, self._parameter_variables(parameters, values), coords)
         if not draws_response:

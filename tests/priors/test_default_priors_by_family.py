@@ -14,6 +14,7 @@ from bambi.defaults.families import BUILTIN_FAMILIES
 from scipy import special, stats
 
 import latentmundlak as lm
+from latentmundlak.compat.adapter import family_of
 from tests.helpers import evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore:The intercept is omitted")
@@ -391,7 +392,7 @@ def test_a_default_fit_of_2000_rows_is_within_half_a_standard_error(case):
 
 
 def test_the_sweep_has_every_family_and_link():
-    links = {name: lm.adapter.family_of(name) for name in BUILTIN_FAMILIES}
+    links = {name: family_of(name) for name in BUILTIN_FAMILIES}
     wanted = {(name, link) for name, f in links.items() for link in f.SUPPORTED_LINKS[f.likelihood.parent]}
     found = {(case.family, "softmax" if case.family in SOFTMAX else case.link) for case in CASES}
     assert wanted == found
