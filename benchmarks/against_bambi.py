@@ -2,7 +2,7 @@
 
     python benchmarks/against_bambi.py
 
-Each is fitted twice, and the second fit is timed, so that neither side pays for a cold compile cache.
+Each is fitted twice, and the second fit is timed, so that Bambi does not pay for a cold compile cache.
 """
 
 import logging

@@ -9,13 +9,14 @@ from functools import partial
 
 import numpy as np
 from arviz_stats.base import array_stats
-from scipy import special
+from scipy import linalg, special
 
 from latentmundlak.collapse.quadrature import normals_on
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.sampling.draws import RawDraws
-from latentmundlak.sampling.proposal import NotNormal, Proposal, check_ridges, fitted, with_axes
-from latentmundlak.sampling.rules import CHECKED_POINTS, MOST_ERROR, Rule, Rules, integrated_units
+from latentmundlak.sampling.proposal import NotNormal, Proposal, fitted, with_axes
+from latentmundlak.sampling.ridges import Frame, check_tails, straightened
+from latentmundlak.sampling.rules import CHECKED_POINTS, MOST_ERROR, Rule, Rules, integrated_units, weighted_normals
 from latentmundlak.sampling.settings import Settings
 from latentmundlak.sampling.target import Target
 from latentmundlak.support.progress import progress_bar
@@ -30,7 +31,8 @@ _EVEN = 3.0  # if no weight is this many times the mean, the shape of their tail
 _GOOD_MIXING, _WORST_MIXING = 1.5, 3.0
 _PILOT, _LEAST_PROPOSALS, _MOST_THINNING, _AT_ONCE = 256, 2000, 16, 2048
 _MOST_RULES = 3
-_SHARP = 0.05  # an sd, as a share of the distance to a bound
+_MOST_CURVES, _MOST_SHAPED = 4, 200  # of the leading parameters; the proposal is normal in the others
+_SHARP = 0.08  # an sd, as a share of the distance to a bound
 
 
 def obstacle(target: Target, settings: Settings) -> str | None:
@@ -43,7 +45,7 @@ def obstacle(target: Target, settings: Settings) -> str | None:
     left = target.size - sum(target.normals[normal].stop - target.normals[normal].start for normal in normals)
     if left > MOST_DIMENSIONS:
         return f"more than {MOST_DIMENSIONS:,} unknowns would be left"
-    if _budget(target, settings) < LEAST_WORK * 3 ** max(len(normals) - 1, 0):
+    if not weighted_normals(target.density) and _budget(target, settings) < LEAST_WORK * 3 ** max(len(normals) - 1, 0):
         return "the model is small"
     return None
 
@@ -58,17 +60,18 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
     generator, kept = np.random.default_rng([settings.seed, 1]), settings.chains * settings.draws
     with progress_bar(settings.progressbar) as progress:
         task = progress.add_task("Proposals", total=_PILOT + kept)
-        rule, proposal = _prepared(table, rules, generator)
+        rule, frame, proposal = _prepared(table, rules, generator)
+        # Under sampling weights, NUTS would have to work on the integrals too.
+        budget = _budget(rule.target if weighted_normals(joint.density) else joint, settings)
         least = math.ceil(_LEAST_PROPOSALS / kept)
-        most = min(
-            int(_budget(joint, settings) / (kept * rule.work) - rules.drawing(rule)), max(_MOST_THINNING, 2 * least)
-        )
+        most = min(int(budget / (kept * rule.work) - rules.drawing(rule)), max(_MOST_THINNING, 2 * least))
         if most < 1:
             raise NotNormal("the groups' integrals would cost more than NUTS")
         points, values, weights = np.zeros((rule.target.size, 0)), np.zeros(0), np.zeros(0)
         thinning, wanted = 0, _PILOT
         while len(weights) < wanted:
-            new, logs = proposal.draw(generator, min(wanted - len(weights), _AT_ONCE))
+            straight, logs = proposal.draw(generator, min(wanted - len(weights), _AT_ONCE))
+            new = frame(straight)
             found = rule.values(new, partial(progress.advance, task))
             if not (found < np.inf).all():  # NaN too: one node outside a family's range spoils a whole integral
                 raise NotNormal("the density is undefined at some proposals")
@@ -89,43 +92,48 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
     return rule.target.raw_draws(table, draws[:count], draws[count:], statistics, attrs, rule.lattice)
 
 
-def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generator) -> tuple[Rule, Proposal]:
+def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generator) -> tuple[Rule, Frame, Proposal]:
     """The rule is chosen where the posterior lies, which in turn depends a little on the rule."""
-    proposal = fitted(_first_proposal(table, rules.first), rules.first.gradients)
+    first, mix = rules.first, rules.first.coordinates.mix(np.eye(rules.first.free))
+    order, vague = _by_vagueness(table, first)
+    # Turned so that each parameter, in this order, adds one entry to those before it.
+    root = linalg.block_diag(np.linalg.qr(mix[order].T)[0], np.eye(first.size - first.free))
+    frame = straightened(root, first.gradients, min(vague, _MOST_CURVES))
+    start = Proposal.normal(np.zeros(first.size), np.eye(first.size), min(first.free, _MOST_SHAPED))
+    proposal = fitted(start, frame.pulled(first.gradients))
+
+    def wide_draws() -> np.ndarray:
+        """A margin for the tails, of which so few draws see little."""
+        return frame(replace(proposal, root=1.25 * proposal.root).draw(generator, CHECKED_POINTS)[0])
+
     for _ in range(_MOST_RULES):
-        rule = rules.at(_wide_draws(proposal, generator), proposal.centre)
-        if rule.correction or rule.target is not rules.first:
-            proposal = fitted(proposal, rule.gradients)
-        if rule.error(_wide_draws(proposal, generator)) < MOST_ERROR:
-            proposal = with_axes(proposal, rule.values)
-            if len(vague := _vague(rule.target)):
-                check_ridges(proposal, rule.gradients, vague)
-            return rule, proposal
-    raise NotNormal("the groups' integrals change too much over the posterior")
+        rule = rules.at(wide_draws(), frame(proposal.centre[:, None])[:, 0])
+        if rule.correction or rule.target is not first:
+            proposal = fitted(proposal, frame.pulled(rule.gradients))
+        if rule.error(wide_draws()) < MOST_ERROR:
+            break
+    else:
+        raise NotNormal("the groups' integrals change too much over the posterior")
+    proposal = with_axes(proposal, lambda straight: rule.values(frame(straight)))
+    if vague:
+        check_tails(proposal, frame.pulled(rule.gradients), mix[order[:vague]] @ root[: first.free])
+    return rule, frame, proposal
 
 
-def _wide_draws(proposal: Proposal, generator: np.random.Generator) -> np.ndarray:
-    """A margin for the tails, of which so few draws see little."""
-    return replace(proposal, root=1.25 * proposal.root).draw(generator, CHECKED_POINTS)[0]
+def _by_vagueness(table: ParameterTable, target: Target) -> tuple[np.ndarray, int]:
+    """The free parameters, and how many lead that are too uncertain for their bounds to be ignored.
 
-
-def _vague(target: Target) -> np.ndarray:
-    """The bounded parameters that are too uncertain for their bounds to be ignored, as coefficients of the point."""
-    layout, coordinates = target.layout, target.coordinates
-    is_bounded = (np.isfinite(layout.lower) | np.isfinite(layout.upper))[target.positions]
-    # Above its knee a parameter is in proportion to its line. Otherwise the line is a logarithm or a logit.
-    shares = coordinates.scale / np.where(np.isfinite(coordinates.knee), np.maximum(coordinates.centre, 1), 1)
-    return coordinates.mix(np.eye(target.free))[is_bounded & (shares > _SHARP)] @ np.eye(target.free, target.size)
-
-
-def _first_proposal(table: ParameterTable, target: Target) -> Proposal:
-    """The standard normal, turned so that the sds come first: they are skewed, and the others' spread follows them."""
-    is_scale, root = np.zeros(len(target.layout.fixed), dtype=bool), np.eye(target.size)
+    Sds come early: they are skewed, and the others' spread follows them.
+    """
+    layout, coordinates, is_scale = target.layout, target.coordinates, np.zeros(len(target.layout.fixed), dtype=bool)
     for parameter in table.parameters:
         is_scale[parameter.positions] = parameter.is_scale
-    order = np.argsort(~is_scale[target.positions], kind="stable")
-    root[: target.free, : target.free] = np.linalg.qr(target.coordinates.mix(np.eye(target.free))[order].T)[0]
-    return Proposal.normal(np.zeros(target.size), root, target.free)
+    is_bounded = (np.isfinite(layout.lower) | np.isfinite(layout.upper))[target.positions]
+    # Above its knee a parameter is in proportion to its line. Otherwise the line is a logarithm or a logit.
+    shares = (
+        is_bounded * coordinates.scale / np.where(np.isfinite(coordinates.knee), np.maximum(coordinates.centre, 1), 1)
+    )
+    return np.lexsort([-shares, ~is_scale[target.positions], shares <= _SHARP]), int((shares > _SHARP).sum())
 
 
 def _thinning(log_weights: np.ndarray, most: int) -> int:

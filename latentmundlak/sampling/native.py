@@ -81,5 +81,5 @@ def _by_nuts_on_integrals(plan: Plan, rules: Rules, settings: Settings) -> RawDr
                 return raw
     raise ModelError(
         "Under sampling weights each group's values are integrated out, and here no rule is accurate enough. "
-        "Give the group sds priors that rule out huge values."
+        "Give the group sds priors that rule out huge values. In place of mi(), pass a list of imputed frames."
     )

@@ -14,10 +14,9 @@ type AtPoints = Callable[[np.ndarray], np.ndarray]
 
 _PROBE = 1.5  # sds from the centre, where the gradients are taken
 _MOST_ROUNDS, _LONGEST_STEP = 6, 10.0
-_KNOTS = np.array([-10, -7, -4.5, -2.8, -1.4, 0, 1.4, 2.8, 4.5, 7, 10])
+KNOTS = np.array([-14, -10, -7, -4.5, -2.8, -1.4, 0, 1.4, 2.8, 4.5, 7, 10, 14])
 _CELLS, _CELL_SCALE = 512, 3.0
-_LEAST_FALL = 8.0  # of the log density; what lies lower has less mass than one draw in a few thousand
-_RIDGE, _CLIMBS, _MOST_WEIGHT = np.array([-10, -6, -4, -3, 3, 4, 6, 10]), 16, 5.0
+LEAST_FALL = 8.0  # of the log density; what lies lower has less mass than one draw in a few thousand
 _THINNEST = 0.15  # an axis's log density is at most this times t**2 below the standard normal's
 
 
@@ -111,48 +110,14 @@ def fitted(start: Proposal, gradients: AtPoints) -> Proposal:
 def with_axes(proposal: Proposal, values: AtPoints) -> Proposal:
     """With each parameter's entry distributed as the posterior is along it: that takes up skewness and long tails."""
     size, parameters = proposal.shifts.shape
-    points, log_jacobians = proposal.bent(np.kron(np.eye(size, parameters), _KNOTS))
-    logs = np.nan_to_num(values(points) + log_jacobians, nan=-np.inf).reshape(parameters, len(_KNOTS))
-    logs = logs - logs[:, [len(_KNOTS) // 2]]
-    if not (logs[:, [0, -1]] < -_LEAST_FALL).all():
+    points, log_jacobians = proposal.bent(np.kron(np.eye(size, parameters), KNOTS))
+    logs = np.nan_to_num(values(points) + log_jacobians, nan=-np.inf).reshape(parameters, len(KNOTS))
+    logs = logs - logs[:, [len(KNOTS) // 2]]
+    if not (logs[:, [0, -1]] < -LEAST_FALL).all():
         raise NotNormal("a parameter has a long tail")
     # A ridge that bends away from the axis would make a tail look thinner than it is.
-    excess = np.maximum(logs + 0.5 * _KNOTS**2, -_THINNEST * _KNOTS**2)
+    excess = np.maximum(logs + 0.5 * KNOTS**2, -_THINNEST * KNOTS**2)
     middles = _line((np.arange(_CELLS) + 0.5) / _CELLS)
-    inside = np.clip(middles, _KNOTS[0], _KNOTS[-1])
-    logs = interpolate.CubicSpline(_KNOTS, excess, axis=1)(inside) - 0.5 * inside**2 - np.abs(middles - inside)
+    inside = np.clip(middles, KNOTS[0], KNOTS[-1])
+    logs = interpolate.CubicSpline(KNOTS, excess, axis=1)(inside) - 0.5 * inside**2 - np.abs(middles - inside)
     return replace(proposal, cells=special.softmax(np.maximum(logs + _log_slope(middles), -30), axis=1))
-
-
-def check_ridges(proposal: Proposal, gradients: AtPoints, quantities: np.ndarray) -> None:
-    """Raises if the proposal misses mass far out in a quantity, which is a row of coefficients of the point.
-
-    Weights cannot show what no proposal comes near, such as the neck of a funnel. So each quantity is held a few
-    sds out, and the rest climbs to the highest density there.
-    """
-    directions = (quantities @ proposal.root).T
-    directions = np.repeat(directions / np.linalg.norm(directions, axis=0), len(_RIDGE), axis=1)
-
-    def heights_at(whitened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = gradients(proposal.centre[:, None] + proposal.root @ whitened)
-        is_valid = np.isfinite(found).all(axis=0)
-        return np.where(is_valid, found[-1], -np.inf), proposal.root.T @ np.where(is_valid, found[:-1], 0)
-
-    points, centre = directions * np.tile(_RIDGE, len(quantities)), np.zeros((len(directions), 1))
-    (heights, slopes), steps = heights_at(points), np.full(points.shape[1], 0.5)
-    for _ in range(_CLIMBS):
-        move = steps * (slopes - directions * (directions * slopes).sum(axis=0))
-        reached, there = heights_at(points + move)
-        is_higher, bend = reached > heights, (move * (slopes - there)).sum(axis=0)
-        # Barzilai and Borwein's step
-        steps = np.where(is_higher, np.minimum((move**2).sum(axis=0) / np.maximum(bend, 1e-12), 4), steps / 4)
-        points, heights, slopes = (
-            points + is_higher * move,
-            np.fmax(heights, reached),
-            np.where(is_higher, there, slopes),
-        )
-    falls = heights_at(centre)[0] - heights
-    log_weights = proposal.log_density(centre) - proposal.log_density(points) - falls
-    is_last = np.tile(np.abs(_RIDGE) == _RIDGE[-1], len(quantities))
-    if ((falls < _LEAST_FALL) & (is_last | ~(log_weights < np.log(_MOST_WEIGHT)))).any():
-        raise NotNormal("a tail of the posterior bends out of the proposal's reach")

@@ -101,7 +101,7 @@ def test_the_chains_follow_the_target_and_not_the_proposal():
     ("module", "limits", "reason"),
     [
         (metropolis, {"MOST_PARETO_K": -9, "_EVEN": 0}, "Pareto k"),
-        (proposal, {"_LEAST_FALL": 1e9}, "long tail"),
+        (proposal, {"LEAST_FALL": 1e9}, "long tail"),
         (metropolis, {"_GOOD_MIXING": 0, "_WORST_MIXING": 0}, "too few proposals"),
         (metropolis, {"MOST_ERROR": -1}, "integrals change"),
         (rules, {"_AGREEMENT": 0}, "too many nodes"),
