@@ -87,6 +87,11 @@ def classes_of(roots: list[Node], unit: Unit) -> tuple[Unit, np.ndarray, list[No
     examples = np.zeros(codes.max() + 1, dtype=np.intp)
     examples[codes] = np.arange(unit.size)
     coarser = [parent for source in sources for parent in (source, *source.parents) if parent in unit.parents]
+    # Where the classes lie within the unit of all the inputs, what was computed on that unit is not computed again.
+    inside = max((node.home for node in inputs), key=lambda own: own.fineness, default=unit)
+    is_shared = bool(sources) and inside in unit.parents and all(inside.is_within(node.unit) for node in inputs)
+    if is_shared and np.array_equal(unit.parents[inside][examples][codes], unit.parents[inside]):
+        coarser, columns = [parent for parent in (inside, *inside.parents) if parent in unit.parents], []
     classes = Unit("classes", len(examples), {parent: unit.parents[parent][examples] for parent in coarser})
     by_class: dict[Node, Node] = {
         column: data(spread(column.values, column.unit, unit)[examples], classes) for column in columns

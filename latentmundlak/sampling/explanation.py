@@ -11,6 +11,7 @@ from latentmundlak.errors import listing
 from latentmundlak.expression.nodes import Choice, Given, Node, StandardNormal, Sum, leaves, walk
 from latentmundlak.sampling import metropolis
 from latentmundlak.sampling.coordinates import DIRECTIONS, MOST_DENSE
+from latentmundlak.sampling.own_regressions import with_own_regressions
 from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.priors import layout_of
 from latentmundlak.sampling.rules import integrated_units, weighted_normals
@@ -29,7 +30,7 @@ class Line(NamedTuple):
 
 def lines_of(plan: Plan, why_general: str | None, why_pymc: str | None, settings: Settings) -> Iterator[Line]:
     is_tuned = plan.collapse and not why_pymc
-    density = with_any_sites(plan.density) if is_tuned else plan.density
+    density = with_any_sites(with_own_regressions(plan.builder, plan.density)) if is_tuned else plan.density
     total, centred = partly_centred(density) if is_tuned else (density.total(), {})
     why_nuts = _why_nuts(plan, density, settings) if is_tuned else "the general path is taken"
     integrated = [] if why_nuts and not weighted_normals(density) else integrated_units(density)

@@ -17,6 +17,7 @@ from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.priors.kinds import has_hyperprior
 from latentmundlak.sampling.coordinates import DIRECTIONS, Coordinates, Stretch, Triangle, unmixed
 from latentmundlak.sampling.couplings import couplings_of
+from latentmundlak.sampling.own_regressions import with_own_regressions
 from latentmundlak.sampling.plan import Plan
 from latentmundlak.sampling.priors import PriorLayout, layout_of
 from latentmundlak.sampling.target import Target
@@ -34,6 +35,7 @@ _KNEE = 0.25  # as a share of the sd at the mode
 def prepared_target(plan: Plan) -> Target:
     """On the general path, the normals are sampled as they are."""
     table, base, reparameterises = plan.table, plan.density, plan.collapse
+    base = with_own_regressions(plan.builder, base) if reparameterises else base
     layout = layout_of(table)
     guess, coordinates = first_guess(plan, layout)
     likeness, guide = without_choices(base), None
