@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import latentmundlak as lm
 from latentmundlak.results import tree
-from latentmundlak.sampling import metropolis, proposal, rules
+from latentmundlak.sampling import metropolis, proposal, ridges, rules
 from tests.sampling.test_explanation import explained
 
 QUIET = {"random_seed": 1, "progressbar": False, "compute_convergence_checks": False}
@@ -124,13 +124,19 @@ def test_the_funnel_of_a_few_groups_is_left_to_nuts():
     assert attrs["sampler"] == "NUTS" and "small" not in attrs["why_nuts"]
 
 
-def test_a_latent_mean_whose_sd_may_be_zero_is_left_to_nuts():
-    """Its effect is then almost free. No proposal comes near, so the weights alone look well."""
-    rng, g = np.random.default_rng(0), np.repeat(np.arange(600), 2)
-    mean, own = rng.normal(size=(2, 600))[:, g]
-    x = rng.normal(0.4 * mean)
-    data = pd.DataFrame({"g": g, "x": x, "b": rng.binomial(1, special.expit(0.5 * (x + mean + own) - 1))})
-    assert "tail" in lm.Model(LATENT, data, "bernoulli").fit(100, **QUIET).posterior.attrs["why_nuts"]
+def test_a_ridge_is_followed_and_its_neglect_is_noticed():
+    """The second entry lies around a curve in the first, which is flat at the centre and then turns sharply."""
+
+    def gradients(points):
+        first, curve = points[0], np.maximum(-points[0] - 1.5, 0)
+        gap = points[1] - 4 * curve**2
+        return np.array([-first - 8 * gap * curve, -gap, -0.5 * (first**2 + gap**2)])
+
+    normal, frame = proposal.Proposal.normal(np.zeros(2), np.eye(2), 2), ridges.straightened(np.eye(2), gradients, 1)
+    with pytest.raises(proposal.NotNormal, match="tail"):
+        ridges.check_tails(normal, gradients, np.eye(1, 2))
+    ridges.check_tails(normal, frame.pulled(gradients), np.eye(1, 2))
+    np.testing.assert_allclose(frame(np.array([[-4.5, 2.8], [0, 0]])), [[-4.5, 2.8], [36, 0]], atol=0.01)
 
 
 def test_one_seed_gives_the_same_draws_on_any_number_of_cores():
