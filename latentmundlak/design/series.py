@@ -135,7 +135,7 @@ def _has_ar(member: Variable, exposures: dict[Variable, Special], carried: Carri
         special.is_latent_lag or (special.kind == "lag" and special.variable == member.name) for special in own
     )
     is_implied = member.spec.response.main is None or member in exposures
-    return is_implied and not has_lags and carried.grouping.counts.max() > 2
+    return is_implied and not has_lags and bool(carried.grouping.counts.max() > 2)
 
 
 def _longest(carried: Carried) -> float:

@@ -70,7 +70,7 @@ class FittedValues:
             Builder(self.fit.table, knowledge=knowledge),
             FittedValues(self.fit, self.fit.design.sample, 0),
         )
-        state, rows = builder.dynamics(past.series).equations.state[past.place], np.unique(past.rows[past.rows >= 0])
+        state, rows = builder.dynamics(past.series).fitted_state(past.place), np.unique(past.rows[past.rows >= 0])
         fitted.prepare([state])
         (values,) = evaluate_in_blocks([state], builder.units.rows, self.fit.vector, fitted, rows)
         return values, np.where(past.rows < 0, -1, np.searchsorted(rows, past.rows))

@@ -85,6 +85,7 @@ def test_terms_that_follow_the_clock_belong_to_the_level():
     ((_, member),), outcome = (series.members for series in model.design.series), model.design.outcome
     assert [outcome.term_at(place).name for place in member.inputs] == ["w"]
     assert [(outcome.term_at(place).name, name) for place, name in member.same_time] == [("x", "x")]
+    assert "carries over x, w" in str(model) and "x is a series over t in each g; autoregressive" in str(model)
 
 
 @pytest.mark.parametrize(("days", "clock"), [(7, "time=when, step='1D'"), (28, "time=t")])

@@ -9,7 +9,20 @@ import numpy as np
 
 from latentmundlak.design.records import Variable
 from latentmundlak.design.series import start_name
-from latentmundlak.expression.nodes import ZERO, Given, Node, StandardNormal, Sum, Unit, add_all, sqrt, square
+from latentmundlak.expression.algebra import substitute
+from latentmundlak.expression.nodes import (
+    ZERO,
+    Given,
+    Node,
+    StandardNormal,
+    Sum,
+    Unit,
+    add_all,
+    data,
+    indicator,
+    sqrt,
+    square,
+)
 from latentmundlak.graph.scope import Scope
 from latentmundlak.graph.series.chain import Chain
 from latentmundlak.graph.series.equations import Equations
@@ -73,6 +86,15 @@ class Dynamics:
         """Its mean and sd given the past and its own predictors."""
         place, regressors = self.equations.places[variable], self.equations.regressors(variable)
         return self._joined([(s, *law.given([*regressors * (not s.is_next), place])) for s, law in self._laws.items()])
+
+    def fitted_state(self, place: int) -> Node:
+        """An entry of the state on all rows, which takes from a fit only the values that were not measured."""
+        chain, values = self.chain, dict[Node, Node]()
+        for variable in chain.members:
+            is_unknown, measured = chain.is_unknown[variable], chain.placing(variable)[0]
+            value = chain.scope.true_value(variable)
+            values[value] = data(measured * ~is_unknown, chain.rows) + indicator(is_unknown, chain.rows) * value
+        return substitute([self.equations.state[place]], values)[0]
 
     def last_deviation(self, variable: Variable) -> Node:
         """Its deviation one step earlier where there is a row for that, and elsewhere zero."""
