@@ -56,7 +56,7 @@ def with_paths(
     ]
     idata = draw([name for name in dict.fromkeys([*wanted, *needed]) if name not in on_rows])
     prior, own_seed = idata["prior"].to_dataset(), int(np.random.default_rng(seed).integers(2**31))
-    fit, drawn = Fit(table, plans, xr.DataTree.from_dict({"posterior": prior})), {}
+    fit, drawn = Fit(table, plans, xr.DataTree.from_dict({"posterior": prior})), dict[str, xr.DataArray]()
     for label, name in responses.items() if on_rows.intersection(wanted) else ():
         parameters, values = _Paths(fit, None, own_seed, name).run(draws_response=label in wanted)
         prior = prior.assign(parameters.data_vars) if name == outcome.name else prior

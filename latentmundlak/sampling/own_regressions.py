@@ -13,7 +13,7 @@ from latentmundlak.collapse.density import Density, Part
 from latentmundlak.collapse.elimination import Square, eliminable, eliminate
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.nodes import ZERO, StandardNormal, add_all, data, leaves, log, square
+from latentmundlak.expression.nodes import ZERO, Node, StandardNormal, add_all, data, leaves, log, square
 from latentmundlak.graph import slopes
 from latentmundlak.graph.builder import Builder
 from latentmundlak.spec.terms import GroupKey
@@ -31,7 +31,9 @@ def with_own_regressions(builder: Builder, density: Density) -> Density:
         for site in _sites(builder, variable, variable.series.clock.group)
     ]
     normals = leaves([site.residual for site in sites], StandardNormal)
-    others = {n: ZERO for n in normals if n not in loose or all(site.unit is not n.unit for site in sites)}
+    others: dict[Node, Node] = {
+        n: ZERO for n in normals if n not in loose or all(site.unit is not n.unit for site in sites)
+    }
     sites = [site for site in (site.changed(others) for site in sites) if leaves([site.residual], StandardNormal)]
     found = eliminate(sites, eliminable(sites, set(), set(), math.inf))
     if not found.values:
