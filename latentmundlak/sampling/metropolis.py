@@ -18,6 +18,7 @@ from latentmundlak.sampling.proposal import NotNormal, Proposal, fitted, with_ax
 from latentmundlak.sampling.ridges import Frame, check_tails, straightened
 from latentmundlak.sampling.rules import CHECKED_POINTS, MOST_ERROR, Rule, Rules, integrated_units, weighted_normals
 from latentmundlak.sampling.settings import Settings
+from latentmundlak.sampling.start import settle
 from latentmundlak.sampling.target import Target
 from latentmundlak.support.progress import progress_bar
 
@@ -30,7 +31,7 @@ _EVEN = 3.0  # if no weight is this many times the mean, the shape of their tail
 # Draws per effective draw: what is aimed at, and what is put up with where more proposals would cost too much.
 _GOOD_MIXING, _WORST_MIXING = 1.5, 3.0
 _PILOT, _LEAST_PROPOSALS, _MOST_THINNING, _AT_ONCE = 256, 2000, 16, 2048
-_MOST_RULES = 3
+_MOST_RULES, _LEAST_RESETTLED = 3, 2e6
 _MOST_CURVES, _MOST_SHAPED = 4, 200  # of the leading parameters; the proposal is normal in the others
 _SHARP = 0.08  # an sd, as a share of the distance to a bound
 
@@ -94,8 +95,11 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
 
 def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generator) -> tuple[Rule, Frame, Proposal]:
     """The rule is chosen where the posterior lies, which in turn depends a little on the rule."""
-    first, mix = rules.first, rules.first.coordinates.mix(np.eye(rules.first.free))
-    order, vague = _by_vagueness(table, first)
+    first = rules.first
+    if rules.units and _by_vagueness(table, first)[1] and first.values.work > _LEAST_RESETTLED:
+        # The mode so far was found with rough integrals. They shrink a vague sd, in small groups even to zero.
+        settle(first, rounds=3, was_whitened=True)
+    (order, vague), mix = _by_vagueness(table, first), first.coordinates.mix(np.eye(first.free))
     # Turned so that each parameter, in this order, adds one entry to those before it.
     root = linalg.block_diag(np.linalg.qr(mix[order].T)[0], np.eye(first.size - first.free))
     frame = straightened(root, first.gradients, min(vague, _MOST_CURVES))

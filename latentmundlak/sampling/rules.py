@@ -113,9 +113,11 @@ class Rules:
     def __init__(self, target: Target) -> None:
         self.units = integrated_units(target.density)
         self.dimensions = sum(len(normals_on(target.density, unit)) for unit in self.units)
-        self.of = cache(lambda nodes: target.integrating(self.units, nodes) if self.units else target)
+        self.first = target.integrating(self.units, _NODES[1]) if self.units else target
+        self.of = cache(
+            lambda nodes: self.first if nodes == self.first.nodes else self.first.integrating(self.units, nodes)
+        )
         self.ladder = [nodes for nodes in _NODES if nodes**self.dimensions <= _MOST_NODES]
-        self.first = self.of(_NODES[1])
 
     def at(self, points: np.ndarray, centre: np.ndarray | None = None) -> Rule:
         """The cheapest rule that is accurate at these draws. With their `centre`, it may have a correction."""

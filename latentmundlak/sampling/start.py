@@ -43,11 +43,11 @@ def prepared_target(plan: Plan) -> Target:
     for done in range(_SITE_ROUNDS if reparameterises and site_parts(likeness) else 0):
         guide = with_sites(likeness, guess[:, None], start=guide)
         target = Target(standardised(base, guide.sites), layout, coordinates, reparameterises)
-        _settle(target, rounds=2, was_whitened=done > 0)
+        settle(target, rounds=2, was_whitened=done > 0)
         guess, coordinates = target.parameters(np.zeros(target.free)), target.coordinates
     density = base if guide is None else standardised(base, with_sites(likeness, guess[:, None], start=guide).sites)
     target = Target(density, layout, coordinates, reparameterises)
-    _settle(target, rounds=6, was_whitened=guide is not None)
+    settle(target, rounds=6, was_whitened=guide is not None)
     if target.is_standard:
         _bend_scales(target, table)
     target.use(replace(target.coordinates, holds_hyperparameters=False))
@@ -111,7 +111,7 @@ def first_guess(plan: Plan, layout: PriorLayout) -> tuple[np.ndarray, Coordinate
     )
 
 
-def _settle(target: Target, rounds: int, was_whitened: bool) -> None:
+def settle(target: Target, rounds: int, was_whitened: bool) -> None:
     """Move to the mode of the parameters, and whiten by the curvature there."""
     if not target.free:
         return
@@ -217,4 +217,4 @@ def _bend_scales(target: Target, table: ParameterTable) -> None:
         knee = np.where(is_bent, _KNEE * np.exp(np.where(is_bent, coordinates.centre, 0)), np.inf)
         scale = np.where(is_bent, coordinates.scale / (_KNEE * -np.expm1(-1 / _KNEE)), coordinates.scale)
         target.use(replace(coordinates, centre=np.where(is_bent, line, coordinates.centre), scale=scale, knee=knee))
-        _settle(target, rounds=1, was_whitened=True)
+        settle(target, rounds=1, was_whitened=True)
