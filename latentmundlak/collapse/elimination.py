@@ -3,7 +3,7 @@
 docs/mathematics.md derives it.
 """
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,7 +26,7 @@ class Square:
         """Of weight * residual**2. It is kept, since pooling reads all the data."""
         return pooled_squares(self.residual, self.weight, self.unit)
 
-    def changed(self, values: dict[Node, Node]) -> "Square":
+    def changed[Key: Node](self, values: Mapping[Key, Node]) -> "Square":
         residual, weight = substitute([self.residual, self.weight], values)
         return Square(residual, weight, self.unit)
 

@@ -131,10 +131,10 @@ class Quadrature:
                 total if self.pointwise is None else -without_row,
                 np.arange(size) if index is None else index,
             )
-            return evaluate_on_machine([root], unit, vector, lambda *asked: given(*asked, slice(None)), chosen)[0]
+            return evaluate_on_machine([root], unit, vector, lambda node, at: given(node, at, slice(None)), chosen)[0]
         selection = None if index is None else self.selection(index)
         return over_draws(
-            lambda own: self(vector[:, own], lambda *asked: given(*asked, own), selection), size, draws, rows
+            lambda own: self(vector[:, own], lambda node, at: given(node, at, own), selection), size, draws, rows
         )
 
     def _expression(self, depth: int, state: dict[Node, Node]) -> tuple[Node, Node]:

@@ -127,7 +127,7 @@ class Rules:
         *rougher, nodes = values
         reference, root = self.of(nodes), np.sqrt(self.units[-1].size)
         lattice = 4 + next(own for own in values if _spread(values[own], values[nodes]) / root < _GROUP_ERROR)
-        exact = cache(lambda: _curved(reference, centre))
+        exact = cache(lambda: _curved(reference, np.asarray(centre)))
         for target in map(self.of, rougher):
             found, correction = values[target.nodes], None
             is_rough = not _spread(found, values[nodes]) < MOST_ERROR / 2
