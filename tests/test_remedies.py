@@ -79,14 +79,14 @@ def test_indicators_stand_for_an_unordered_exposure(rng):
     assert_recovers({"a": 1, "b": -0.5, "latent(a": 2, "latent(b": 0}, formula, data)
 
 
-def test_a_trend_is_subtracted_before_an_autoregression(rng):
+def test_a_trend_stands_beside_an_autoregression(rng):
     series = [rng.normal(size=1000) / np.sqrt(1 - 0.4**2)]
     for _ in range(5):
         series.append(rng.normal(0.4 * series[-1]))
     t = np.tile(np.arange(6), 1000)
     y = (rng.normal(size=(1000, 1)) + np.transpose(series)).ravel() + 0.5 * t
-    data = pd.DataFrame({"g": np.repeat(np.arange(1000), 6), "t": t, "y": y - np.polyfit(t, y, 1)[0] * t})
-    assert_recovers({"lag(": 0.4}, "y ~ lag(within(y, gr=g, latent=True), gr=g, time=t) + (1|g)", data)
+    data = pd.DataFrame({"g": np.repeat(np.arange(1000), 6), "t": t, "y": y})
+    assert_recovers({"lag(": 0.4}, "y ~ t + lag(y, gr=g, time=t, latent=True) + (1|g)", data)
 
 
 def test_what_decided_the_selection_replaces_survey_weights(rng):

@@ -49,7 +49,16 @@ def with_paths(
         for name, variable in table.design.variables.items()
         if variable.spec.unit is None
     }
-    outcome = table.design.outcome
+    outcome, variables = table.design.outcome, table.design.variables
+    # PyMC has no variable for a series with gaps, only its true values, which its draws stand for.
+    wanted = [
+        *wanted,
+        *(
+            label
+            for label, name in responses.items()
+            if variables[name].series and naming.of(variables[name].true_name) in wanted
+        ),
+    ]
     on_rows |= {*responses, *(naming.of(name) for name in outcome.family_parameters if name in outcome.predictors)}
     needed = [p.name for p in table.parameters if p.is_reported] + [
         n for n, o in plan.outputs.items() if not o.is_offset

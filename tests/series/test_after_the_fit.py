@@ -98,7 +98,8 @@ def test_a_new_persons_forecast_is_the_populations_series():
 def test_prior_draws_are_paths_that_ignore_the_observed_outcome():
     data = diary(people=3, kept=1, waves=4).sort_values(["g", "t"], ignore_index=True)
     priors = {"Intercept": "constant(0.4)", Y: "constant(0.5)", "sigma": "constant(0.7)", "start_sd": "constant(1)"}
-    model = lm.Model(f"y ~ {Y}", data, priors=priors)
+    data.loc[1, "y"], priors["w"], priors["start_inputs"] = np.nan, "constant(0)", "constant(1)"
+    model = lm.Model(f"y | mi() ~ w + {Y}", data, priors=priors)
     model.build()
     drawn = model.prior_predictive(5000, random_seed=1)["prior_predictive"]["y"]
     np.testing.assert_allclose(drawn.mean(("chain", "draw")), 0.4, atol=0.05)
