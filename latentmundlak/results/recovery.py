@@ -30,6 +30,8 @@ class Recovery:
     total_draws: int
     chosen_draws: np.ndarray | slice = slice(None)  # those of the original run that `vector` holds
     integrals: Integrals = field(default_factory=Integrals)  # their normals are drawn from their conditional
+    # The last elements that were asked for, and their supply: callers ask for one variable after another.
+    _last: tuple[list[bytes], Supply] | None = field(default=None, init=False, repr=False)
 
     def values(self, outputs: list[Output], index: np.ndarray | None = None) -> list[np.ndarray]:
         """For outputs on one unit, an array each: its further dims, then the unit's elements, then the draws."""
@@ -63,7 +65,11 @@ class Recovery:
         normals = [normal for own in units for normal in normals_on(self.density, own)]
         needed = select([*roots, *normals], unit, np.arange(unit.size) if index is None else np.unique(index))
         needed = {own: needed[own] for own in units}
-        return partial(self._supply_with, needed, self._conditional_draws(needed))
+        key, last = [own.tobytes() for own in needed.values()], self._last
+        if last is None or last[0] != key:
+            # A copy supplies them, so that no circle of references keeps the draws alive.
+            last = self._last = key, partial(replace(self)._supply_with, needed, self._conditional_draws(needed))
+        return last[1]
 
     def _conditional_draws(self, needed: dict[Unit, np.ndarray]) -> dict[StandardNormal, np.ndarray]:
         found: dict[StandardNormal, np.ndarray] = {}
