@@ -9,14 +9,23 @@ from functools import partial
 
 import numpy as np
 from arviz_stats.base import array_stats
-from scipy import linalg, special
+from scipy import special
 
 from latentmundlak.collapse.quadrature import normals_on
+from latentmundlak.expression.nodes import StandardNormal, leaves
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.proposal import NotNormal, Proposal, fitted, with_axes
 from latentmundlak.sampling.ridges import Frame, check_tails, straightened
-from latentmundlak.sampling.rules import CHECKED_POINTS, MOST_ERROR, Rule, Rules, integrated_units, weighted_normals
+from latentmundlak.sampling.rules import (
+    CHECKED_POINTS,
+    FEW_GROUPS,
+    MOST_ERROR,
+    Rule,
+    Rules,
+    integrated_units,
+    weighted_normals,
+)
 from latentmundlak.sampling.settings import Settings
 from latentmundlak.sampling.start import settle
 from latentmundlak.sampling.target import Target
@@ -43,6 +52,9 @@ def obstacle(target: Target, settings: Settings) -> str | None:
     normals = [normal for unit in integrated_units(target.density) for normal in normals_on(target.density, unit)]
     if not target.is_standard or not target.free:
         return "some values per group or row can be neither standardised nor partly centred"
+    in_variances = leaves([part.weight for part in target.density.squares], StandardNormal)
+    if any(normal not in normals and normal.home.size > FEW_GROUPS for normal in in_variances):
+        return "many sampled values enter a variance, which makes a funnel"
     left = target.size - sum(target.normals[normal].stop - target.normals[normal].start for normal in normals)
     if left > MOST_DIMENSIONS:
         return f"more than {MOST_DIMENSIONS:,} unknowns would be left"
@@ -101,8 +113,8 @@ def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generato
         settle(first, rounds=3, was_whitened=True)
     (order, vague), mix = _by_vagueness(table, first), first.coordinates.mix(np.eye(first.free))
     # Turned so that each parameter, in this order, adds one entry to those before it.
-    root = linalg.block_diag(np.linalg.qr(mix[order].T)[0], np.eye(first.size - first.free))
-    frame = straightened(root, first.gradients, min(vague, _MOST_CURVES))
+    root = np.linalg.qr(mix[order].T)[0]
+    frame = straightened(root, first.size, first.gradients, min(vague, _MOST_CURVES))
     start = Proposal.normal(np.zeros(first.size), np.eye(first.size), min(first.free, _MOST_SHAPED))
     proposal = fitted(start, frame.pulled(first.gradients))
 
@@ -120,7 +132,11 @@ def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generato
         raise NotNormal("the groups' integrals change too much over the posterior")
     proposal = with_axes(proposal, lambda straight: rule.values(frame(straight)))
     if vague:
-        check_tails(proposal, frame.pulled(rule.gradients), mix[order[:vague]] @ root[: first.free])
+        check_tails(
+            proposal,
+            frame.pulled(rule.gradients),
+            np.pad(mix[order[:vague]] @ root, [(0, 0), (0, first.size - first.free)]),
+        )
     return rule, frame, proposal
 
 

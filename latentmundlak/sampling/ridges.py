@@ -16,20 +16,21 @@ _SEARCHED, _SEARCH_STEPS, _MOST_WEIGHT = np.array([-14, -9, -6, -4, -3, 3, 5, 14
 class Frame:
     """A point is root @ (y + a curve of each of y's first entries). A curve moves only the entries after its own."""
 
-    root: np.ndarray
+    root: np.ndarray  # of the leading entries; the others stay as they are
     curves: tuple[CubicSpline, ...] = ()
 
     def __call__(self, straight: np.ndarray) -> np.ndarray:
         bends = (curve(np.clip(own, KNOTS[0], KNOTS[-1])) for curve, own in zip(self.curves, straight, strict=False))
-        return np.asarray(self.root @ sum(bends, straight))
+        bent = sum(bends, straight)
+        return np.vstack([self.root @ bent[: len(self.root)], bent[len(self.root) :]])
 
     def pulled(self, gradients: AtPoints) -> AtPoints:
         """The gradients in y. The Jacobian is constant."""
 
         def in_frame(straight: np.ndarray) -> np.ndarray:
             found = gradients(self(straight))
-            slopes = self.root.T @ found[:-1]
-            found[:-1] = slopes
+            found[: len(self.root)] = self.root.T @ found[: len(self.root)]
+            slopes = found[:-1].copy() if self.curves else found[:-1]
             for axis, (curve, own) in enumerate(zip(self.curves, straight, strict=False)):
                 found[axis] += (curve(own, 1) * slopes).sum(axis=0) * (np.abs(own) < KNOTS[-1])
             return found
@@ -37,11 +38,11 @@ class Frame:
         return in_frame
 
 
-def straightened(root: np.ndarray, gradients: AtPoints, count: int) -> Frame:
+def straightened(root: np.ndarray, size: int, gradients: AtPoints, count: int) -> Frame:
     """With the highest density given each of the first `count` entries lying on that entry's axis."""
     if not count:
         return Frame(root)
-    axes, size, pulled = np.tile(np.arange(count), 2), len(root), Frame(root).pulled(gradients)
+    axes, pulled = np.tile(np.arange(count), 2), Frame(root).pulled(gradients)
     is_later, outwards = np.arange(size)[:, None] > axes, np.repeat([-1, 1], count) * np.eye(size, count)[:, axes]
     found: list[np.ndarray] = []
     start, knots = np.zeros((size, 2 * count)), KNOTS[KNOTS >= 0]

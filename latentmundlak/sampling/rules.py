@@ -22,14 +22,14 @@ CHECKED_POINTS = 16
 _NODES, _MOST_NODES = (3, 5, 7, 11, 17, 25, 35), 1400
 _AGREEMENT = MOST_ERROR
 _LEAST_CORRECTED = 2e6  # with less work to an evaluation, more nodes are cheaper than a correction
-_FEW_GROUPS = 50  # their normals cost less as parameters
+FEW_GROUPS = 50  # their normals cost less as parameters
 _GROUP_ERROR, _STEP = 3e-3, 0.01
 _TOO_MANY = "the groups' integrals need too many nodes"
 
 
 def integrated_units(density: Density) -> list[Unit]:
     units = integrable(density)
-    while units and units[-1].size <= _FEW_GROUPS and not is_weighted(units[-1]):
+    while units and units[-1].size <= FEW_GROUPS and not is_weighted(units[-1]):
         units.pop()
     return units
 

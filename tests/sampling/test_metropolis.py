@@ -132,7 +132,7 @@ def test_a_ridge_is_followed_and_its_neglect_is_noticed():
         gap = points[1] - 4 * curve**2
         return np.array([-first - 8 * gap * curve, -gap, -0.5 * (first**2 + gap**2)])
 
-    normal, frame = proposal.Proposal.normal(np.zeros(2), np.eye(2), 2), ridges.straightened(np.eye(2), gradients, 1)
+    normal, frame = proposal.Proposal.normal(np.zeros(2), np.eye(2), 2), ridges.straightened(np.eye(2), 2, gradients, 1)
     with pytest.raises(proposal.NotNormal, match="tail"):
         ridges.check_tails(normal, gradients, np.eye(1, 2))
     ridges.check_tails(normal, frame.pulled(gradients), np.eye(1, 2))
