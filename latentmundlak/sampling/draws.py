@@ -8,6 +8,7 @@ import xarray as xr
 
 from latentmundlak.collapse.density import Density
 from latentmundlak.expression.nodes import Unit
+from latentmundlak.support.memory import require_memory
 
 
 class Integrals(NamedTuple):
@@ -30,3 +31,8 @@ class RawDraws:
     attrs: dict[str, object] = field(default_factory=dict)
     warmup: "RawDraws | None" = None
     integrals: Integrals = field(default_factory=Integrals)
+
+
+def require_memory_for_draws(values: int, unknowns: int) -> None:
+    """A sampler holds about three copies of its values."""
+    require_memory(3 * 8 * values, f"The draws of {unknowns:,} unknowns", "Ask for fewer draws or chains.")

@@ -14,7 +14,7 @@ from scipy import special
 from latentmundlak.collapse.quadrature import normals_on
 from latentmundlak.expression.nodes import StandardNormal, leaves
 from latentmundlak.graph.parameters import ParameterTable
-from latentmundlak.sampling.draws import RawDraws
+from latentmundlak.sampling.draws import RawDraws, require_memory_for_draws
 from latentmundlak.sampling.proposal import NotNormal, Proposal, fitted, with_axes
 from latentmundlak.sampling.ridges import Frame, check_tails, straightened
 from latentmundlak.sampling.rules import (
@@ -91,6 +91,7 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
             points, values, weights = np.hstack([points, new]), np.r_[values, found], np.r_[weights, found - logs]
             thinning = max(thinning, least, _thinning(weights, max(most, least)))
             progress.update(task, total=(wanted := _PILOT + kept * thinning))
+            require_memory_for_draws(wanted * len(points), len(points))
     pareto_k = float(array_stats.psislw(-weights)[1])  # it takes log likelihoods, whose negatives are its weights
     if not (pareto_k < MOST_PARETO_K or special.softmax(weights).max() * len(weights) < _EVEN):
         raise NotNormal(f"the importance weights have a Pareto k of {pareto_k:.2f}")

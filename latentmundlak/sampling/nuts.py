@@ -13,10 +13,9 @@ from nutpie.compile_pymc import CompiledPyMCModel
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.expression.evaluator.machine import machine
 from latentmundlak.graph.parameters import ParameterTable
-from latentmundlak.sampling.draws import RawDraws
+from latentmundlak.sampling.draws import RawDraws, require_memory_for_draws
 from latentmundlak.sampling.settings import Settings, nutpie_refusals
 from latentmundlak.sampling.target import Target
-from latentmundlak.support.memory import require_memory
 
 # Unless the user sets target_accept, a run with divergences is repeated at the next of these.
 TARGET_ACCEPTS = (0.85, 0.95, 0.99)
@@ -63,8 +62,7 @@ def check(settings: Settings) -> None:
 def sample(table: ParameterTable, target: Target, settings: Settings, lattice: int = 0) -> RawDraws:
     is_close = target.is_standard and not target.layout.holds.any()
     tune = settings.tune if settings.tune is not None else SHORT_WARMUP if is_close else WARMUP
-    size = 3 * 8 * settings.chains * (tune + settings.draws) * target.program.stored
-    require_memory(size, f"The draws of {target.size:,} unknowns", "Ask for fewer draws or chains.")
+    require_memory_for_draws(settings.chains * (tune + settings.draws) * target.program.stored, target.size)
     run = _Run(tune, settings.nuts.get("target_accept", TARGET_ACCEPTS[0]))
     draws, statistics = _run(target, settings, run)
     while (better := _improved(run, target, settings, draws, statistics)) != run:
