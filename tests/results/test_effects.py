@@ -267,13 +267,15 @@ def test_beside_an_observed_mean_the_long_run_is_where_predictions_settle():
     model = lm.Model(f"y ~ {' + '.join(values)} + (1|g)", grouped_data([6] * 8))
     idata = invented_posterior(model, values=values | {"Intercept": 0})
 
-    def settled(x):
-        steps = (pd.DataFrame({"g": 99, "t": [0, 1], "x": x, "y": y}) for y in (0.0, 1.0))
-        trees = (model.predict(idata, data=rows, inplace=False, include_group_specific=False) for rows in steps)
+    def settled(x, rows):
+        steps = (pd.DataFrame({"g": 99, "t": np.arange(rows), "x": x, "y": y}) for y in (0.0, 1.0))
+        trees = (model.predict(idata, data=step, inplace=False, include_group_specific=False) for step in steps)
         start, further = (float(tree["posterior"]["mu"][0, 0, 1]) for tree in trees)
         return start / (1 - (further - start))
 
-    assert model.effects(idata).loc["between", "mean"] == pytest.approx(settled(1.0) - settled(0.0))
+    # The lag is measured from the true mean, which a new group's rows tell with an error of order 1 / rows.
+    short, long = (settled(1.0, rows) - settled(0.0, rows) for rows in (5_000, 10_000))
+    assert model.effects(idata).loc["between", "mean"] == pytest.approx(2 * long - short)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
