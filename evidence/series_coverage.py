@@ -4,12 +4,12 @@ python evidence/series_coverage.py panel diary exposure by_person --output build
 """
 
 import argparse
-import json
 import warnings
+from functools import partial
 from pathlib import Path
 
 import arviz as az
-import pandas as pd
+from resuming import replications
 
 import latentmundlak as lm
 
@@ -58,16 +58,10 @@ def main() -> None:
     parser.add_argument("--replications", type=int, default=200)
     parser.add_argument("--cores", type=int, default=1)
     args = parser.parse_args()
-    args.output.mkdir(parents=True, exist_ok=True)
     for name in args.designs:
-        with (args.output / f"series_{name}.jsonl").open("a+") as file:
-            file.seek(0)
-            done = [json.loads(line) for line in file]
-            for seed in range(len(done), args.replications):
-                done.append(replicated(name, seed, chains=2, draws=500, tune=300, cores=args.cores))
-                print(json.dumps(done[-1]), file=file, flush=True)
+        rows_of = partial(replicated, name, chains=2, draws=500, tune=300, cores=args.cores)
         table = (
-            pd.DataFrame([row for rows in done for row in rows])
+            replications(args.output / f"series_{name}.jsonl", args.replications, rows_of)
             .groupby("parameter", sort=False)
             .agg(
                 fits=("seed", "size"),

@@ -1,16 +1,17 @@
 """Bias and coverage under informative sampling of schools and of pupils, with the weights and without them.
 
-python evidence/survey_coverage.py schools few_schools few_pupils slope binary --output build/evidence
+python evidence/survey_coverage.py [schools slope ...]
 """
 
 import argparse
-import json
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from resuming import replications
 from scipy.special import expit
 
 import latentmundlak as lm
@@ -33,6 +34,8 @@ SURVEYS = {
     "few_schools": Survey(40, 25),
     "few_pupils": Survey(150, 8),
     "slope": Survey(150, 25, on_slope=1.0),
+    "slope_few_pupils": Survey(150, 8, on_slope=1.0),
+    "slope_four_pupils": Survey(500, 4, on_slope=1.0),
     "binary": Survey(150, 25, "bernoulli"),
 }
 
@@ -72,22 +75,16 @@ def replication(survey: Survey, seed: int) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("surveys", nargs="+", choices=SURVEYS)
+    parser.add_argument("surveys", nargs="*", choices=SURVEYS)
     parser.add_argument("--output", type=Path, default=Path("build/evidence"), help="a repeated run resumes from here")
     parser.add_argument("--replications", type=int, default=200)
     args = parser.parse_args()
-    args.output.mkdir(parents=True, exist_ok=True)
-    for name in args.surveys:
-        with (args.output / f"survey_{name}.jsonl").open("a+") as journal:
-            journal.seek(0)
-            done = [json.loads(line) for line in journal]
-            for seed in range(len(done), args.replications):
-                done.append(replication(SURVEYS[name], seed))
-                print(json.dumps(done[-1]), file=journal, flush=True)
-        rows = pd.DataFrame([row for rows in done for row in rows]).groupby(["fit", "quantity"], sort=False)
+    for name in args.surveys or SURVEYS:
+        file, rows_of = args.output / f"survey_{name}.jsonl", partial(replication, SURVEYS[name])
+        rows = replications(file, args.replications, rows_of).groupby(["fit", "quantity"], sort=False)
         columns = {"bias": ("error", "mean"), "scatter": ("error", "std"), "sd": ("sd", "mean")}
         table = rows.agg(**columns, coverage=("covers", "mean"), warned=("warned", "mean"))
-        print(f"\n{name}, {len(done)} data sets\n{table.round(3).to_string()}", flush=True)
+        print(f"\n{name}, {args.replications} data sets\n{table.round(3).to_string()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from latentmundlak.design.weights import ROWS, effective_counts, level_columns, 
 from latentmundlak.formula.calls import GroupKey
 
 type Level = GroupKey | None  # None is the rows
+type LevelWeights = dict[Level, np.ndarray]
 
 
 def stage_levels(sample: Sample) -> list[tuple[Level, str | None]]:
@@ -28,29 +29,41 @@ def population_weights(design: Design, level: Level) -> np.ndarray:
     return np.asarray(weights / weights.mean())
 
 
-def level_weights(design: Design, sample: Sample) -> dict[Level, np.ndarray]:
-    """Of the rows and of each grouping with unknowns, within the next coarser one. Weights of one are left out."""
-    if not sample.stages:
-        return {}
+def parent_levels(design: Design, sample: Sample) -> dict[Level, GroupKey | None]:
+    """The rows and each grouping with unknowns, and the next coarser such grouping."""
     levels: list[Level] = [None]
     for key in sample.finest_first(design.groups()):
         levels += [key] * (not lies_in(sample, key, levels[-1]))
-    parents = [*levels[1:], None]
-    pairs = list(zip(levels, parents, strict=True))[: 1 if sample.is_new else None]
+    return dict(zip(levels, [*levels[1:], None], strict=True))
+
+
+def level_weights(design: Design, sample: Sample) -> LevelWeights:
+    """Of each level within its parent. Weights of one are left out."""
+    if not sample.stages:
+        return {}
+    pairs = list(parent_levels(design, sample).items())[: 1 if sample.is_new else None]
     found = {level: _scaled(sample, level, parent) for level, parent in pairs}
     return {level: weights for level, weights in found.items() if np.abs(weights - 1).max() > 1e-12}
 
 
+def parent_codes(sample: Sample, level: Level, parent: GroupKey | None) -> np.ndarray:
+    examples = _examples(sample, level)
+    return sample.grouping(parent).codes[examples] if parent else np.zeros(len(examples), np.intp)
+
+
+def to_effective_size(weights: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Scaled to add up to the effective size of each group."""
+    totals = np.bincount(codes, weights)
+    return np.asarray(weights * (effective_counts(codes, weights, len(totals)) / np.where(totals, totals, 1))[codes])
+
+
 def _scaled(sample: Sample, level: Level, parent: GroupKey | None) -> np.ndarray:
-    """They add up to the effective size of each parent. A stage without unknowns counts with the level below it."""
+    """A stage without unknowns counts with the level below it."""
 
     def is_passed(stage: Level) -> bool:
         return lies_in(sample, level, stage) and not (parent and lies_in(sample, parent, stage))
 
-    weights = _product(sample, level, is_passed)
-    codes = sample.grouping(parent).codes[_examples(sample, level)] if parent else np.zeros(len(weights), np.intp)
-    totals = np.bincount(codes, weights)
-    return np.asarray(weights * (effective_counts(codes, weights, len(totals)) / np.where(totals, totals, 1))[codes])
+    return to_effective_size(_product(sample, level, is_passed), parent_codes(sample, level, parent))
 
 
 def _examples(sample: Sample, level: Level) -> np.ndarray:
@@ -63,13 +76,13 @@ def _product(sample: Sample, level: Level, counts: Callable[[Level], bool]) -> n
     return np.asarray(np.prod(columns, axis=0)[_examples(sample, level)])
 
 
-def repeats_of(design: Design, sample: Sample, variable: Variable, repeats: np.ndarray) -> np.ndarray:
+def repeats_of(sample: Sample, by_level: LevelWeights, variable: Variable, repeats: np.ndarray) -> np.ndarray:
     """How often each of the variable's values counts, apart from the weights of its levels.
 
     A value that a group's rows repeat is held by one of them, whose own weight must not apply to it.
     """
     own = variable.spec.counted_by
-    for level, weights in level_weights(design, sample).items() if own else ():
+    for level, weights in by_level.items() if own else ():
         if not lies_in(sample, own, level):
             on_rows = weights if level is None else weights[sample.grouping(level).codes]
             repeats = repeats / np.where(on_rows, on_rows, 1)

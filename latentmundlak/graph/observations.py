@@ -76,7 +76,7 @@ def observation_of(builder: Builder, variable: Variable) -> Observation:
 
 
 def _repeats(builder: Builder, variable: Variable) -> np.ndarray:
-    return repeats_of(builder.design, builder.sample, variable, builder.measurements(variable).weights)
+    return repeats_of(builder.sample, builder.units.weights, variable, builder.measurements(variable).weights)
 
 
 def _limits(variable: Variable, measured: Measurements, is_counted: np.ndarray, is_censored: np.ndarray) -> Limits:

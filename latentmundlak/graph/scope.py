@@ -11,6 +11,7 @@ from typing import Any, Concatenate
 from latentmundlak.design.records import Block, GroupTerm, Member, Variable
 from latentmundlak.design.responses import Measurements
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.stages import LevelWeights
 from latentmundlak.expression.nodes import (
     ONE,
     ZERO,
@@ -52,6 +53,7 @@ class Knowledge:
     is_centred: Callable[[GroupEffects], bool] = lambda effects: False  # sampled as they are, not as standard normals
     hidden: frozenset[str] = frozenset()  # members of a series whose values not even a lag may read
     held: frozenset[str] = frozenset()  # by name: further group effects and true values that count as fitted
+    weights: LevelWeights | None = None  # in place of the sampling weights
 
 
 class PendingLag(Node):
@@ -62,7 +64,7 @@ class Scope(ABC):
     def __init__(self, table: ParameterTable, sample: Sample | None = None, knowledge: Knowledge | None = None) -> None:
         self.table, self.design = table, table.design
         self.sample, self.knowledge = sample or self.design.sample, knowledge or Knowledge()
-        self.units = Units(self.design, self.sample)
+        self.units = Units(self.design, self.sample, self.knowledge.weights)
         self.built: dict[tuple[Any, ...], Any] = {}
         self.offsets: dict[
             Unknown, tuple[GroupEffects, tuple[int, ...]]

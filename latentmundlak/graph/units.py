@@ -4,19 +4,19 @@ import numpy as np
 
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
-from latentmundlak.design.stages import level_weights
+from latentmundlak.design.stages import LevelWeights, level_weights
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.expression.nodes import Node, Unit, data
 from latentmundlak.formula.calls import GroupKey
 
 
 class Units:
-    def __init__(self, design: Design, sample: Sample) -> None:
+    def __init__(self, design: Design, sample: Sample, weights: LevelWeights | None = None) -> None:
         self.sample, self.rows = sample, Unit("rows", sample.size)
         self._groups: dict[GroupKey, Unit] = {}
         self.rows.relatives.append(self.rows)
-        self._design, self._weights = design, level_weights(design, sample)
-        self.rows.weights = self._weights.get(None)
+        self._design, self.weights = design, weights or level_weights(design, sample)
+        self.rows.weights = self.weights.get(None)
 
     def group(self, key: GroupKey) -> Unit:
         if key not in self._groups:
@@ -28,7 +28,7 @@ class Units:
 
     def _new_unit(self, key: GroupKey) -> Unit:
         grouping = self.sample.grouping(key)
-        unit = Unit(grouping.name, grouping.size, relatives=self.rows.relatives, weights=self._weights.get(key))
+        unit = Unit(grouping.name, grouping.size, relatives=self.rows.relatives, weights=self.weights.get(key))
         for other_key, other in self._groups.items():
             rival = self.sample.grouping(other_key)
             if self.sample.are_same(key, other_key) and np.array_equal(rival.codes, grouping.codes):

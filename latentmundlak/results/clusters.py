@@ -6,6 +6,8 @@ import numpy as np
 
 from latentmundlak.collapse.density import Density
 from latentmundlak.collapse.sites import with_sites
+from latentmundlak.design.stages import LevelWeights
+from latentmundlak.errors import ModelError
 from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.nodes import Given, Node, ParameterEntry, Unit, leaves, walk
 from latentmundlak.expression.numeric import Evaluator, Supply
@@ -17,25 +19,35 @@ from latentmundlak.results.groupings import nested_in
 from latentmundlak.results.integration import at_modes, opened, separable
 from latentmundlak.results.quadrature import Quadrature
 
+STEP = 0.25  # of the finite differences, in posterior sds; the points are then weighted means of the draws
 _LEAST_SELECTED = 40
+
+
+def standardised(draws: np.ndarray) -> np.ndarray:
+    centred = draws - draws.mean(axis=-1, keepdims=True)
+    return np.asarray(centred / centred.std(axis=-1, keepdims=True))
 
 
 class Clusters:
     """Effects of groups that are not nested in the clusters count as parameters. Without a key, each row is a cluster.
 
     With `most_rows`, the integrals are rough, and taken for an even selection of clusters with about that many rows.
+    `weights` take the place of the sampling weights.
     """
 
-    def __init__(self, fit: Fit, key: GroupKey | None, most_rows: int | None = None) -> None:
+    def __init__(
+        self, fit: Fit, key: GroupKey | None, most_rows: int | None = None, weights: LevelWeights | None = None
+    ) -> None:
         design, inside = fit.design, nested_in(fit.design, key) if key else []
-        if set(inside) == set(design.groups()):
+        if weights is None and set(inside) == set(design.groups()):
             plan = fit.plans(True)
             builder, density = plan.builder, separable(plan.observations, plan.density)
         else:
-            builder, observations = opened(fit, inside)
+            builder, observations = opened(fit, inside, weights)
             density = separable(observations)
         top = builder.units.group(key) if key else builder.units.rows
-        self.fit, self.fitted, self._weights = fit, FittedValues(fit, design.sample, 0), weights_between(top, None)
+        self.fit, self.key = fit, key
+        self.fitted, self._weights = FittedValues(fit, design.sample, 0), weights_between(top, None)
         self.outer = leaves([part.node for part in density.terms()], Given)
         self.fitted.prepare(self.outer)
         self.centre = fit.vector.mean(axis=1, keepdims=True)
@@ -60,6 +72,21 @@ class Clusters:
         chosen = self.index if self.size < self.total else None
         values = self.quadrature.over_draws(vectors, lambda node, index, points: outer[node][index, points], chosen)
         return values if self._weights is None else values * self._weights[self.index, None]
+
+    def along(self, directions: np.ndarray) -> np.ndarray:
+        """The log likelihoods one step along each direction, which is a row of scores of the draws."""
+        values = self.at((1 + STEP * directions) / self.fit.size)
+        if not np.isfinite(values).all():
+            name = f"groups of {':'.join(self.key)}" if self.key else "rows"
+            raise ModelError(f"The likelihood of some {name} is zero near the posterior mean.")
+        return values
+
+    def slopes(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each cluster's slope and curvature, for each direction."""
+        count = len(directions)
+        values = self.along(np.vstack([directions, -directions, np.zeros(self.fit.size)]))
+        ahead, behind, here = values[:, :count], values[:, count:-1], values[:, -1:]
+        return (ahead - behind) / (2 * STEP), (2 * here - ahead - behind) / STEP**2
 
 
 def _with_products_given(

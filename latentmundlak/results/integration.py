@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from latentmundlak.collapse.density import Density, Part, collapsed
+from latentmundlak.design.stages import LevelWeights
 from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.nodes import Given, Node, StandardNormal, Unit, data, leaves, square
 from latentmundlak.expression.numeric import Evaluator, Supply, summed_to
@@ -18,7 +19,7 @@ from latentmundlak.results.fit import Fit
 _MOST_NEWTON_STEPS = 30
 
 
-def opened(fit: Fit, inside: list[GroupKey]) -> tuple[Builder, list[Observation]]:
+def opened(fit: Fit, inside: list[GroupKey], weights: LevelWeights | None = None) -> tuple[Builder, list[Observation]]:
     """The observations with the rows' and these groupings' unknowns open, and all others at their fitted draws."""
     sample = fit.design.sample
 
@@ -27,7 +28,7 @@ def opened(fit: Fit, inside: list[GroupKey]) -> tuple[Builder, list[Observation]
             np.array_equal(sample.grouping(group).codes, sample.grouping(g).codes) for g in inside
         )
 
-    builder = Builder(fit.table, knowledge=Knowledge(is_fitted))
+    builder = Builder(fit.table, knowledge=Knowledge(is_fitted, weights=weights))
     return builder, [observation_of(builder, variable) for variable in fit.design.variables.values()]
 
 

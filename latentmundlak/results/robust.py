@@ -11,12 +11,12 @@ from scipy import special, stats
 from latentmundlak.design.stages import stage_levels
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.results.clusters import Clusters
+from latentmundlak.results.clusters import STEP, Clusters, standardised
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.frames import by_frame
 from latentmundlak.results.groupings import grouping_named
+from latentmundlak.results.jackknife import Jackknife, jackknife_of
 
-_STEP = 0.25  # of the finite differences, in posterior sds; the points are then weighted means of the draws
 LEAST_CLUSTERS, _MOST_NODES = 3, 20_000
 LEAST_DRAWS = 100
 _MOST_PROBES = 32
@@ -43,36 +43,25 @@ class Spread:
         return float(np.sqrt(self.variance) * special.stdtrit(self.df, 0.975) / special.ndtri(0.975))
 
 
-def standardised(draws: np.ndarray) -> np.ndarray:
-    centred = draws - draws.mean(axis=-1, keepdims=True)
-    return np.asarray(centred / centred.std(axis=-1, keepdims=True))
-
-
 class Robust:
     """A quantity's direction is its regression on the draws. A cluster's slope in it is that cluster's influence."""
 
-    def __init__(self, clusters: Clusters, name: str) -> None:
-        self.clusters, self.name, self.fit = clusters, name, clusters.fit
+    def __init__(self, clusters: Clusters, name: str, jackknife: Jackknife | None = None) -> None:
+        self.clusters, self.name, self.fit, self.jackknife = clusters, name, clusters.fit, jackknife
 
-    def along(self, directions: np.ndarray) -> np.ndarray:
-        """The clusters' log likelihoods one step along each direction, which is a row of scores of the draws."""
-        values = self.clusters.at((1 + _STEP * directions) / self.fit.size)
-        if not np.isfinite(values).all():
-            raise ModelError(f"The likelihood of some groups of {self.name} is zero near the posterior mean.")
-        return values
-
-    def slopes(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each cluster's slope and curvature, for each direction."""
-        count = len(directions)
-        values = self.along(np.vstack([directions, -directions, np.zeros(self.fit.size)]))
-        ahead, behind, here = values[:, :count], values[:, count:-1], values[:, -1:]
-        return (ahead - behind) / (2 * _STEP), (2 * here - ahead - behind) / _STEP**2
+    def influences(self, slopes: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """From the clusters' centred slopes."""
+        if self.jackknife is None:
+            return slopes
+        change = self.jackknife.along(directions)
+        return np.vstack([slopes + self.jackknife.influences @ change, self.jackknife.doubt @ change])
 
     def spread(self, draws: np.ndarray) -> Spread:
         direction = standardised(draws)
         # The two halves of the draws give the same direction but for Monte Carlo error.
         noise = np.where(np.arange(len(draws)) < len(draws) / 2, direction, -direction)
-        slopes, curvatures = self.slopes(np.array([direction, noise - noise.mean()]))
+        directions = np.array([direction, noise - noise.mean()])
+        slopes, curvatures = self.clusters.slopes(directions)
         shares = np.abs(curvatures[:, 0]) + 1e-300
         shares /= shares.sum()
         slopes -= shares[:, None] * slopes.sum(axis=0)  # the prior keeps them from adding up to zero
@@ -82,7 +71,7 @@ class Robust:
         # Residuals are smaller than errors. Past a leverage of a half, the model's variance makes up the rest.
         inflation = 1 / (1 - min(leverage, 0.5))
         seen = min(information, 1) * inflation * (1 - leverage)
-        slopes *= np.sqrt(scale * inflation / max(information, 1))
+        slopes = self.influences(slopes * np.sqrt(scale * inflation / max(information, 1)), directions)
         df = max((1 - leverage) / float(shares @ shares), 1.0) / max(seen, 1e-3) ** 2
         return Spread(slopes[:, 0], slopes[:, 1], 1 - seen, df)
 
@@ -91,8 +80,8 @@ class Robust:
         taken = curvatures @ curvatures
         if self.fit.table.size * (shares @ shares) > _NEGLIGIBLE_LEVERAGE or self.clusters.outer:
             probes, weight, at_probes = self._probes
-            values = self.along(np.vstack([direction + probes, direction]))
-            mixed = (at_probes[:, :-1] - at_probes[:, -1:] - values[:, :-1] + values[:, -1:]) / _STEP**2
+            values = self.clusters.along(np.vstack([direction + probes, direction]))
+            mixed = (at_probes[:, :-1] - at_probes[:, -1:] - values[:, :-1] + values[:, -1:]) / STEP**2
             others = mixed - curvatures[:, None] * (probes @ direction) / len(direction)
             taken += weight * np.square(others).sum()
         # Outside a linear model, curvatures also scatter with either sign, which is no sign of leverage.
@@ -111,7 +100,7 @@ class Robust:
         else:
             signs = np.random.default_rng(0).choice([-1.0, 1.0], (_MOST_PROBES, size))
             probes, weight = standardised(signs) * np.sqrt(size) / 4, 16 / _MOST_PROBES
-        return probes, weight, self.along(np.vstack([probes, np.zeros(size)]))
+        return probes, weight, self.clusters.along(np.vstack([probes, np.zeros(size)]))
 
     def widened(self, draws: np.ndarray) -> np.ndarray:
         """Each row about the same mean, with its robust spread."""
@@ -205,4 +194,4 @@ def robust_within(fit: Fit, key: GroupKey | None, name: str, asker: str) -> Robu
             f"{asker} would have to integrate {len(clusters.quadrature.normals)} unknowns at several levels of "
             "each group, which is too many. Drop some group effects or imputed predictors."
         )
-    return Robust(clusters, name)
+    return Robust(clusters, name, jackknife_of(clusters))

@@ -1,6 +1,6 @@
 """Gives a fit's draws the cluster-robust covariance, once, so that whatever is computed from them has it too.
 
-The draws of a weighted or a quasi-likelihood have the right centre but not the right spread; see docs/surveys.md.
+The draws of a weighted or a quasi-likelihood have the wrong spread, and in small groups a bias; see docs/surveys.md.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,11 @@ from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.priors.kinds import PerLevel, support
+from latentmundlak.results.clusters import standardised
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.groupings import groupings_of, nested_in
-from latentmundlak.results.robust import Robust, robust_within, standardised
+from latentmundlak.results.jackknife import check_group_sizes
+from latentmundlak.results.robust import Robust, robust_within
 from latentmundlak.results.scalars import scalar_names
 from latentmundlak.results.tree import dataset, labelled, tree_of
 from latentmundlak.sampling.draws import RawDraws
@@ -44,7 +46,9 @@ def adjusted(plans: Callable[[bool], Plan], seed: int, plan: Plan, raw: RawDraws
     key = clusters_of(plan.table.design)
     fit, name = Fit(plan.table, plans, _as_sampled(plan, raw, seed, key)), "row" if key is None else ":".join(key)
     lower, upper = _bounds(plan.table)
-    free = _moved(_opened(raw.vector, lower, upper), robust_within(fit, key, name, "The robust covariance"))
+    robust = robust_within(fit, key, name, "The robust covariance")
+    check_group_sizes(robust.clusters)
+    free = _moved(_opened(raw.vector, lower, upper), robust)
     vector = np.where(np.ptp(raw.vector, axis=1, keepdims=True) > 0, _closed(free, lower, upper), raw.vector)
     for parameter in plan.table.parameters:
         vector[parameter.positions] = _constrained(parameter, vector[parameter.positions])
@@ -66,18 +70,19 @@ def _as_sampled(plan: Plan, raw: RawDraws, seed: int, key: GroupKey | None) -> x
 
 
 def _moved(draws: np.ndarray, robust: Robust) -> np.ndarray:
-    """Stretched along the directions that are uncorrelated both in the draws and in the clusters' influences."""
+    """Rid of their bias, and stretched along the directions that are uncorrelated in the draws and the influences."""
     varies = np.ptp(draws, axis=1) > 0
     if not varies.any():
         return draws
     _, sizes, axes = np.linalg.svd(standardised(draws[varies]), full_matrices=False)
     directions = axes[sizes > 1e-9 * sizes[0]] * np.sqrt(draws.shape[1])
-    influences = robust.slopes(directions)[0]
-    influences -= influences.mean(axis=0)
+    slopes = robust.clusters.slopes(directions)[0]
+    influences = robust.influences(slopes - slopes.mean(axis=0), directions)
     directions = np.linalg.eigh(influences.T @ influences)[1].T @ directions
     factors = np.array([[robust.spread(direction).widening] for direction in directions])
     loadings = (draws - draws.mean(axis=1, keepdims=True)) @ directions.T / draws.shape[1]
-    return np.asarray(draws + loadings @ ((factors - 1) * directions))
+    shifts = robust.jackknife.shift @ robust.jackknife.along(directions) if robust.jackknife else np.zeros(1)
+    return np.asarray(draws + loadings @ ((factors - 1) * directions + shifts[:, None]))
 
 
 def _bounds(table: ParameterTable) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import latentmundlak as lm
-from latentmundlak.results.specification.selected_rows import selected_rows
 from tests.helpers import grouped_data, log_likelihood
 
 WEIGHTS = {"rows": "rw", "g": "gw"}
@@ -302,24 +301,6 @@ def test_calls_that_would_ignore_the_weights_are_refused(survey):
     prior = lm.Prior("StudentT", nu=3, sigma=lm.Prior("HalfNormal", sigma=1))
     with pytest.raises(lm.ModelError, match=r"not possible for '1\|g'"):
         lm.Model("y ~ x + (1|g)", DATA, priors={"1|g": prior}, sampling_weights=WEIGHTS)
-
-
-def test_the_bias_that_small_groups_leave_is_estimated():
-    """Rows whose residuals agree are sampled less often. With so many groups, the slope's error is nearly all bias."""
-    rng, g = np.random.default_rng(0), np.repeat(np.arange(4_000), 30)
-    x, residual, draw = rng.normal(size=len(g)), rng.normal(size=len(g)), rng.random(len(g))
-    found = {}
-    for name, other in {"informative": residual, "not": rng.normal(size=len(g))}.items():
-        chance = np.where(x * other > 0, 0.3, 0.9)
-        data = pd.DataFrame({"g": g, "x": x, "y": residual, "rw": 1 / chance})[draw < chance]
-        model = lm.Model("y ~ x + between(x, gr=g) + (1|g)", data, sampling_weights="rw")
-        idata = model.fit(**FIT, chains=2)
-        (found[name],), slope = selected_rows(model.read(idata)), idata["posterior"]["x"]
-        assert found[name].statistic == pytest.approx(abs(float(slope.mean() / slope.std())), abs=3)
-    assert found["informative"].is_contradicted
-    assert found["informative"].statistic > 4
-    assert "too low" in found["informative"].advice
-    assert not found["not"].is_contradicted
 
 
 def test_a_final_weight_alone_is_warned_of():

@@ -9,14 +9,12 @@ from latentmundlak.results.specification.initial_conditions import initial_condi
 from latentmundlak.results.specification.narrow_intervals import narrow_intervals
 from latentmundlak.results.specification.omitted_means import omitted_means
 from latentmundlak.results.specification.prior_conflict import prior_conflicts
-from latentmundlak.results.specification.selected_rows import selected_rows
 
 CHECKS: list[Callable[[Fit], Iterable[Finding]]] = [
     omitted_means,
     narrow_intervals,
     initial_conditions,
     prior_conflicts,
-    selected_rows,
 ]
 
 

@@ -8,10 +8,10 @@ from scipy import special
 from latentmundlak.design.records import Design, Linear
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey, column_names
-from latentmundlak.results.clusters import Clusters
+from latentmundlak.results.clusters import Clusters, standardised
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.groupings import groupings_of
-from latentmundlak.results.robust import LEAST_DRAWS, Robust, Spread, standardised
+from latentmundlak.results.robust import LEAST_DRAWS, Robust, Spread
 from latentmundlak.results.specification.finding import Finding
 
 _TOLERATED = 1.25  # at this ratio of sds, a 95% interval covers 88%
@@ -48,7 +48,7 @@ def narrow_intervals(fit: Fit) -> Iterator[Finding]:
 
 def _ratios(robust: Robust, draws: np.ndarray) -> list[tuple[float, bool]]:
     """A first look at all the coefficients together settles most of them."""
-    slopes, curvatures = robust.slopes(standardised(draws))
+    slopes, curvatures = robust.clusters.slopes(standardised(draws))
     scale = robust.clusters.total / robust.clusters.size
     squares, information = scale * len(slopes) * slopes.var(axis=0), scale * curvatures.sum(axis=0)
     first = np.sqrt(squares / np.maximum(information, 1) + 1 - np.clip(information, 0, 1))
