@@ -12,6 +12,7 @@ from latentmundlak.design.occasions import calendar_of
 from latentmundlak.design.own_levels import as_codes
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.series_checks import varies_within
+from latentmundlak.design.stages import population_weights
 from latentmundlak.formula.calls import Lazy, Special, exact_text, specials
 from latentmundlak.spec.series import Clock, SeriesMember
 from latentmundlak.spec.terms import Written
@@ -35,6 +36,7 @@ class Carried:
     def __init__(self, design: Design, clock: Clock) -> None:
         self.design, self.clock, self.sample = design, clock, design.sample
         self.grouping, self.events = self.sample.grouping(clock.group), occasions(self.sample, clock)[0]
+        self.weights = population_weights(design, None)
 
     def varying(self, variable: Variable) -> list[Written]:
         """Its slopes, common or by group, whose columns vary within the groups. Lags are not among them."""
@@ -62,9 +64,12 @@ class Carried:
         if not inputs or self.clock.group in variable.spec.adjusted:
             return member
         if schedule:
-            times, columns = (self._within(columns_of(variable, tuple(own), self.sample)) for own in (schedule, inputs))
+            times, columns = (
+                self._within(columns_of(variable, tuple(own), self.sample)) * np.sqrt(self.weights)[:, None]
+                for own in (schedule, inputs)
+            )
             member = replace(member, schedule=tuple(schedule), trends=np.linalg.lstsq(times, columns)[0])
-        moments = moments_of(net_inputs(variable, member, self.sample), self.events, self.grouping.codes)
+        moments = moments_of(net_inputs(variable, member, self.sample), self.events, self.grouping.codes, self.weights)
         return replace(member, moments=moments)
 
     def inputs(self, members: list[SeriesMember]) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 
 from latentmundlak.design.estimates import Evidence
 from latentmundlak.design.levels import Level
-from latentmundlak.design.moments import chance_shares, slopes
+from latentmundlak.design.moments import Moments, chance_shares, slopes
+from latentmundlak.design.weights import effective_counts
 from latentmundlak.spec.terms import BySize, Estimated
 from latentmundlak.support.sums import means_by
 
@@ -31,20 +32,21 @@ class CovariateMeans:
         self.back = np.zeros((len(self.found.noise), wanted.shape[1]))
         self.back[:, ~is_design] = self.found.back
         self.means, self.outer = moments.all_means @ self.found.basis, level.outer_codes()
-        self.outer_signal = self._by_level(self.means, self.means, moments.is_seen)[1].clip(0, self.found.signal)
+        self.outer_signal = self._by_level(self.means, self.means, moments)[1].clip(0, self.found.signal)
         self.signal = self.found.signal - self.outer_signal
         self.shares = chance_shares(self.signal, self.found.noise, moments.strata.sizes)
         self.outer_noise = self.signal + moments.chance * self.found.noise
-        self.outer_shares = chance_shares(self.outer_signal, self.outer_noise, np.bincount(self.outer))
+        sizes = effective_counts(self.outer, moments.strata.group_weights, self.outer.max() + 1)
+        self.outer_shares = chance_shares(self.outer_signal, self.outer_noise, sizes)
 
-    def _by_level(self, first: np.ndarray, second: np.ndarray, is_seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _by_level(self, first: np.ndarray, second: np.ndarray, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
         """The covariance of two sets of residual means, as its parts within and between the outer groups."""
-        first, second, codes = first[is_seen], second[is_seen], self.outer[is_seen]
-        total = (first * second).sum(axis=0) / max(len(codes) - self.given.shape[1], 1)
-        freedom = len(codes) - len(np.unique(codes))
-        if self.level.outer is None or not freedom:
+        first, second, codes = (values[moments.is_seen] for values in (first, second, self.outer))
+        total = moments.weights @ (first * second) / moments.between_freedom(self.given)
+        if self.level.outer is None or len(np.unique(codes)) == len(codes):
             return total, 0 * total
-        inner = ((first - means_by(first, codes, codes.max() + 1)[codes]) * second).sum(axis=0) / freedom
+        deviations = first - means_by(first, codes, codes.max() + 1, moments.weights)[codes]
+        inner = moments.weights @ (deviations * second) / moments.freedom_within(codes)
         return inner, total - inner
 
     def estimated(self) -> Estimated:
@@ -63,13 +65,19 @@ class CovariateMeans:
                 linear=np.insert(shrinkage.linear, [place] * count, 0, axis=0),
                 basis=np.insert(shrinkage.basis, [place] * count, -np.eye(count), axis=0),
             )
-        return Estimated("", level.group, moments.all_means @ linear - chance * self.shares @ back, shrinkage)
+        values = moments.all_means @ linear - chance * self.shares @ back
+        if level.outer is not None and np.ptp(moments.weights):
+            # A weighted mean of few groups is biased, and shrinking towards it must not move the grand mean.
+            shift = moments.weights @ (moments.all_means @ linear - values)[moments.is_seen] / moments.count
+            values = values + shift
+            shrinkage = replace(shrinkage, linear=shrinkage.linear + np.eye(len(shrinkage.linear), 1) * shift)
+        return Estimated("", level.group, values, shrinkage)
 
     def _of_outer_groups(self, outer: tuple[str, ...]) -> Estimated:
         found = replace(self.found, signal=self.outer_signal, noise=self.outer_noise, back=np.eye(len(self.signal)))
         shrinkage = replace(self.level.shrinkage(found.basis, found), members=self.level.group)
-        values = means_by(self.means, self.outer, len(self.outer_shares)) * (1 - self.outer_shares)
-        return Estimated("", outer, values, shrinkage)
+        means = means_by(self.means, self.outer, len(self.outer_shares), self.level.whole.strata.group_weights)
+        return Estimated("", outer, means * (1 - self.outer_shares), shrinkage)
 
     def errors(self, is_estimated: np.ndarray) -> Estimated | None:
         """What the errors of those columns' estimates add to the exposure's mean, unless it is next to nothing.
@@ -80,7 +88,7 @@ class CovariateMeans:
         pulls = self.back @ (slopes(moments.within, level.target, self.wanted)[:, 0] * is_estimated)
         residual = moments.net_between(moments.net_within(level.target, self.wanted), self.given)
         own, freedom = moments.all_means @ residual, moments.between_freedom(self.given)
-        inner, outer = (part.item() for part in self._by_level(own, own, moments.is_seen))
+        inner, outer = (part.item() for part in self._by_level(own, own, moments))
         if not pulls.any() or inner + outer == 0:
             return None
         between, outer_between = self._between_slopes(own, inner + outer)
@@ -107,7 +115,7 @@ class CovariateMeans:
     def _between_slopes(self, own: np.ndarray, variance: float) -> tuple[np.ndarray, np.ndarray]:
         """Of the exposure's intercepts on the directions' true means, at this level and the next."""
         moments, found = self.level.seen, self.found
-        covariances, count = self._by_level(own, self.means, moments.is_seen), len(self.signal)
+        covariances, count = self._by_level(own, self.means, moments), len(self.signal)
         explained = np.sum(np.add(*covariances) ** 2 / (found.signal + moments.chance * found.noise)) / variance
         real = Evidence(count, min(explained, 1), count / moments.between_freedom(self.given)).real_share
         inner, outer = (

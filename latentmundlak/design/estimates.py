@@ -64,11 +64,9 @@ class Informants:
         self.shrunk = self.means * (1 - chance_shares(self.directions.signal, noise, level.whole.strata.sizes))
         self.residuals = level.seen.means @ level.seen.net_between(target, given)[:, 0]
         self.freedom = level.seen.between_freedom(given)
-        self.variance = self.residuals @ self.residuals / self.freedom
-        scaled = self.shrunk / np.maximum(self.shrunk.std(axis=0), 1e-300)
-        self.whitening = (
-            whitened(scaled.T @ scaled / len(scaled)) / np.maximum(self.shrunk.std(axis=0), 1e-300)[:, None]
-        )
+        self.variance = float(level.seen.squares(self.residuals)) / self.freedom
+        whole, sds = level.whole, np.maximum(self.shrunk.std(axis=0), 1e-300)
+        self.whitening = whitened(whole.squares(self.shrunk[whole.is_seen] / sds) / whole.count) / sds[:, None]
 
     @property
     def evidence(self) -> Evidence:
@@ -76,10 +74,12 @@ class Informants:
         columns, moments = (self.shrunk @ self.whitening)[self.level.seen.is_seen], self.level.seen
         if not 0 < 2 * columns.shape[1] <= self.freedom or self.variance == 0:
             return Evidence(0, 0.0, 1.0)
-        fitted = columns @ np.linalg.lstsq(columns, self.residuals)[0]
+        columns, residuals, whole = moments.scaled(columns), moments.scaled(self.residuals), self.level.whole
+        fitted = columns @ np.linalg.lstsq(columns, residuals)[0]
         noise = (self.target.T @ moments.within @ self.target).item()
-        leak = np.sum(self.directions.noise / self.means.var(axis=0)) * self.variance / (noise * moments.freedom or 1)
-        explained = min(fitted @ fitted / (self.residuals @ self.residuals), 1 - 1e-9)
+        ratios = self.directions.noise / whole.variance(self.means[whole.is_seen])
+        leak = ratios.sum() * self.variance / (noise * moments.freedom or 1)
+        explained = min(fitted @ fitted / (residuals @ residuals), 1 - 1e-9)
         return Evidence(columns.shape[1], explained, columns.shape[1] / self.freedom, leak * self.is_freed)
 
     def terms(self) -> list[Generated]:
@@ -110,8 +110,11 @@ class Informants:
         if noise * moments.chance < _LEAST_NOISE * self.variance:
             return None
         means, errors = self.means[moments.is_seen], np.zeros_like(self.means)
-        own = means - np.outer(self.residuals, self.residuals @ means) / (self.residuals @ self.residuals)
-        pulls = own @ np.linalg.pinv(own.T @ own / self.freedom, hermitian=True) * np.sqrt(self.directions.noise)
+        weighted = moments.weights * self.residuals
+        own = means - np.outer(self.residuals, weighted @ means) / (weighted @ self.residuals)
+        pulls = (
+            own @ np.linalg.pinv(moments.squares(own) / self.freedom, hermitian=True) * np.sqrt(self.directions.noise)
+        )
         errors[moments.is_seen] = pulls * np.sqrt(noise / moments.freedom) / moments.sizes[:, None]
         return errors
 
@@ -135,9 +138,11 @@ def leftovers(level: Level, columns: np.ndarray, known: np.ndarray) -> list[Gene
     shares = chance_shares(own.signal, own.noise, moments.strata.sizes)
     known = np.hstack([known, level.of(level.exposures)])
     regressors = np.hstack([moments.all_means @ known, moments.all_means @ own.basis * shares])
-    found = np.linalg.lstsq(regressors, moments.all_means @ columns, rcond=_COLLINEAR)[0]
+    found = np.linalg.lstsq(
+        moments.scaled(regressors[moments.is_seen]), moments.scaled(moments.means @ columns), rcond=_COLLINEAR
+    )[0]
     residuals = moments.all_means @ columns - regressors @ found
-    whitening = whitened(residuals.T @ residuals / len(residuals))
+    whitening = whitened(moments.squares(residuals[moments.is_seen]) / moments.count)
     if not 0 < 2 * whitening.shape[1] <= moments.between_freedom(known):
         return []
     linear, back = (columns - known @ found[: known.shape[1]]) @ whitening, found[known.shape[1] :] @ whitening

@@ -9,6 +9,7 @@ from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.spec.series import Clock, SeriesMember
 from latentmundlak.spec.terms import Written
+from latentmundlak.support.sums import means_by
 
 AUTOCORRELATIONS = -0.9, 0.98  # the range of an input's
 
@@ -30,31 +31,34 @@ def columns_of(variable: Variable, places: tuple[Written, ...], sample: Sample) 
     return np.hstack([np.zeros((sample.size, 0)), *(columns(variable.term_at(place)) for place in places)])
 
 
-def half_changes(columns: np.ndarray, events: pd.DataFrame) -> tuple[np.ndarray, ...]:
+def half_changes(columns: np.ndarray, events: pd.DataFrame, weights: np.ndarray) -> tuple[np.ndarray, ...]:
     """Half the mean products of the changes over one step and over two. With too few, the covariance within groups."""
     found = []
     for distance in (1, 2):
         sources, gaps = latest_before(events.assign(time=events["time"] - distance + 1), events)
-        differences = (columns - columns[sources])[gaps == 1]
+        is_pair = (gaps == 1) & (weights > 0)
+        differences = (columns - columns[sources])[is_pair]
         if len(differences) < 2:
-            return (within_covariance(columns, events),)
-        found.append(differences.T @ differences / (2 * len(differences)))
+            return (within_covariance(columns, events, weights),)
+        found.append(differences.T * weights[is_pair] @ differences / (2 * weights[is_pair].sum()))
     return tuple(found)
 
 
-def within_covariance(columns: np.ndarray, events: pd.DataFrame) -> np.ndarray:
+def within_covariance(columns: np.ndarray, events: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
     deviations = columns - pd.DataFrame(columns).groupby(events["group"]).transform("mean").to_numpy()
-    return np.asarray(deviations.T @ deviations / max(len(events) - events["group"].nunique(), 1))
+    freedom = weights @ events["group"].duplicated().to_numpy()
+    return np.asarray(deviations.T * weights @ deviations / (freedom or 1))
 
 
-def moments_of(columns: np.ndarray, events: pd.DataFrame, codes: np.ndarray) -> np.ndarray:
+def moments_of(columns: np.ndarray, events: pd.DataFrame, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Of each column: its mean, autocorrelation and variance within groups, and the variance of its true means."""
     least = 1e-12 * columns.var(axis=0) + 1e-300
-    near, *far = (np.diag(products) + least for products in half_changes(columns, events))
+    near, *far = (np.diag(products) + least for products in half_changes(columns, events, weights))
     autocorrelation = np.clip(far[0] / near - 1, *AUTOCORRELATIONS) if far else np.zeros_like(near)
-    within = np.array([columns.mean(axis=0), autocorrelation, near / (1 - autocorrelation)])
+    within = np.array([np.average(columns, 0, weights), autocorrelation, near / (1 - autocorrelation)])
     scores, information = _evidence(columns, events, codes, *within)
-    between = np.maximum((scores**2 / information - 1).sum(axis=0) / information.sum(axis=0), 0)
+    of_groups = means_by(weights, codes, len(scores))
+    between = np.maximum(of_groups @ (scores**2 / information - 1) / (of_groups @ information), 0)
     return np.vstack([within, between])
 
 

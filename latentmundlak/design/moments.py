@@ -7,6 +7,7 @@ import numpy as np
 from scipy import stats
 
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.stages import to_effective_size, unit_weights
 from latentmundlak.design.weights import effective_counts
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.support.sums import means_by
@@ -21,7 +22,7 @@ class Strata:
 
     def __init__(self, sample: Sample, group: GroupKey, members: GroupKey | None, rows: np.ndarray | None) -> None:
         grouping = sample.grouping(group)
-        self.sample, self.rows, self.count = sample, sample.rows(rows), grouping.size
+        self.sample, self.group, self.rows, self.count = sample, group, sample.rows(rows), grouping.size
         self.codes, self._member_codes = self.rows.pick(grouping.codes), None
         self.weights = self._row_weights = None if sample.weights is None else self.rows.pick(sample.weights)
         if members is not None:
@@ -29,9 +30,18 @@ class Strata:
             pairs = member_of_row * grouping.size + self.codes
             _, firsts, self._member_codes = np.unique(pairs, return_index=True, return_inverse=True)
             self.codes = self.codes[firsts]
-            self.weights = None if self.weights is None else np.bincount(self._member_codes, self.weights)
+            if self.weights is not None:
+                is_met = np.bincount(self._member_codes, self.weights) > 0
+                self.weights = unit_weights(sample, members)[member_of_row[firsts]] * is_met
         # Under sampling weights, the likelihood makes a mean as noisy as that of so many equal members.
         self.sizes = effective_counts(self.codes, self.weights, self.count)
+
+    @cached_property
+    def group_weights(self) -> np.ndarray:
+        """They add up to the effective number of the groups that have members."""
+        return to_effective_size(
+            unit_weights(self.sample, self.group) * (self.sizes > 0), np.zeros(self.count, np.intp)
+        )
 
     def of_members(self, columns: np.ndarray) -> np.ndarray:
         """`columns` has all the sample's rows."""
@@ -76,20 +86,38 @@ class Directions:
 
 
 class Moments:
-    """The first column is the constant. Combinations of the columns are matrices with a row for each."""
+    """The first column is the constant. Combinations of the columns are matrices with a row for each.
+
+    Under sampling weights the moments are the population's, and the degrees of freedom are effective ones.
+    """
 
     def __init__(self, strata: Strata, columns: np.ndarray, spent: int = 0) -> None:
         members = strata.of_members(columns)
         self.strata, self.all_means, self.is_seen = strata, strata.means(members), strata.sizes > 0
         self.means, self.sizes = self.all_means[self.is_seen], strata.sizes[self.is_seen]
+        self.weights = strata.group_weights[self.is_seen]
+        self.count = float(self.weights.sum())
         self.deviations = strata.scaled(members - self.all_means[strata.codes])
-        self.freedom = max(round(self.sizes.sum()) - len(self.sizes) - spent, 1)
-        self.within = self.deviations.T @ self.deviations / self.freedom
-        self.chance = float(np.mean(1 / self.sizes))  # a mean's variance, per unit of the variance within
+        self.freedom = max(float(self.weights @ (self.sizes - 1)) - spent, 1)
+        self.within = (self.deviations.T * strata.group_weights[strata.codes]) @ self.deviations / self.freedom
+        self.chance = float(self.weights @ (1 / self.sizes) / self.count)  # a mean's variance, per unit of that within
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """The seen groups' values, so that their squares are weighted."""
+        return np.asarray((values.T * np.sqrt(self.weights)).T)
+
+    def squares(self, values: np.ndarray) -> np.ndarray:
+        """The sums of squares and products of the seen groups' values."""
+        scaled = self.scaled(values)
+        return np.asarray(scaled.T @ scaled)
+
+    def variance(self, values: np.ndarray) -> np.ndarray:
+        """Of the seen groups' values."""
+        return np.asarray(self.weights @ np.square(values - self.weights @ values / self.count) / self.count)
 
     @cached_property
     def products(self) -> np.ndarray:
-        return self.means.T @ self.means
+        return self.squares(self.means)
 
     def net_within(self, targets: np.ndarray, given: np.ndarray) -> np.ndarray:
         """The targets, less their regression on `given` within groups."""
@@ -99,23 +127,28 @@ class Moments:
         """The targets, less their regression on the groups' means of `given`, which holds the constant."""
         return targets - given @ slopes(self.products, targets, given)
 
-    def between(self, residuals: np.ndarray, freedom: int) -> np.ndarray:
-        means = self.means @ residuals
-        return means.T @ means / freedom
+    def between(self, residuals: np.ndarray, freedom: float) -> np.ndarray:
+        return self.squares(self.means @ residuals) / freedom
 
-    def between_alike(self, targets: np.ndarray, given: np.ndarray) -> tuple[float, int]:
+    def between_alike(self, targets: np.ndarray, given: np.ndarray) -> tuple[float, float]:
         """The total variance of the targets' means among groups of one size, and its degrees of freedom."""
         distinct, classes = np.unique(self.sizes.round(), return_inverse=True)
         classes = classes if 10 * len(distinct) <= len(classes) else 0 * classes
         own, known = (
-            m - means_by(m, classes, len(distinct))[classes] for m in (self.means @ targets, self.means @ given)
+            self.scaled(m - means_by(m, classes, len(distinct), self.weights)[classes])
+            for m in (self.means @ targets, self.means @ given)
         )
         whitening = whitened(known.T @ known)
-        freedom = max(len(classes) - classes.max() - 1 - whitening.shape[1], 1)
+        freedom = max(self.freedom_within(classes) - whitening.shape[1], 1)
         return float(np.square(own).sum() - np.square((known @ whitening).T @ own).sum()) / freedom, freedom
 
-    def between_freedom(self, given: np.ndarray) -> int:
-        return max(len(self.sizes) - given.shape[1], 1)
+    def between_freedom(self, given: np.ndarray) -> float:
+        return max(self.count - given.shape[1], 1)
+
+    def freedom_within(self, classes: np.ndarray) -> float:
+        """What the seen groups' values keep, once each class's mean is taken out."""
+        totals, squares = (np.bincount(classes, weights) for weights in (self.weights, self.weights**2))
+        return float(self.count - np.sum(squares[totals > 0] / totals[totals > 0]))
 
     def directions(self, targets: np.ndarray, given: np.ndarray) -> Directions:
         """Variance ratios that differ only as chance would make them get their common mean."""
@@ -133,11 +166,11 @@ class Moments:
         signal = np.maximum(ratios - 1, 0) * self.chance * noise
         return Directions(residuals @ basis, basis.T @ (within + between), signal, noise, is_fixed)
 
-    def least_ratio(self, freedom: int) -> float:
+    def least_ratio(self, freedom: float) -> float:
         """Means whose variance is a smaller share than this of what chance gives are not those of random rows."""
         return min(float(stats.f.ppf(1e-3, freedom, self.freedom)), 0.9)
 
-    def _edges(self, count: int, freedom: int) -> tuple[float, float]:
+    def _edges(self, count: int, freedom: float) -> tuple[float, float]:
         """The Marchenko-Pastur range of so many sample variance ratios, if all the true ones are one."""
         between, within = np.sqrt(max(count - 1, 0) / freedom), min(np.sqrt(max(count - 1, 0) / self.freedom), 0.9)
         return float((max(1 - between, 0) / (1 + within)) ** 2), float(((1 + between) / (1 - within)) ** 2)

@@ -39,7 +39,13 @@ def series_of(design: Design) -> tuple[Series, ...]:
         ordered = [records[member] for member in members]
         horizon = max(_LEAST_HORIZON, math.ceil(math.log2(1 + _longest(carried))))
         found.append(
-            Series(clock, tuple(ordered), horizon, True, half_changes(carried.inputs(ordered), carried.events))
+            Series(
+                clock,
+                tuple(ordered),
+                horizon,
+                True,
+                half_changes(carried.inputs(ordered), carried.events, carried.weights),
+            )
         )
     return tuple(found)
 

@@ -104,9 +104,9 @@ def is_relative(level: Level, origin: Origin) -> bool:
     if term.width > 1 or term.kind != "numeric":
         return False
     place = level.places[origin].item()
-    if moments.means[:, place].var() >= moments.chance * moments.within[place, place]:
+    if moments.variance(moments.means[:, place]) >= moments.chance * moments.within[place, place]:
         return _ranks_exposure(level, place)
-    is_centred = moments.means[:, place].var() < _EXACT * moments.within[place, place]
+    is_centred = moments.variance(moments.means[:, place]) < _EXACT * moments.within[place, place]
     is_continuous = len(np.unique(level.columns[:_GLANCE, place])) > min(_GLANCE, level.sample.size) / 20 + 12
     return _ranks_exposure(level, place) or ((is_centred or is_continuous) and level.scatter(place) >= _RANDOM)
 
@@ -127,7 +127,7 @@ def check_centred(level: Level, origin: Origin, group_level: list[Origin]) -> No
     """Refuse a column that was centred within groups, where its mean matters and may be among the other terms."""
     moments, name, x = level.seen, level.variable.name, level.places[level.variable.name].item()
     term, place, group = level.terms[origin], level.places[origin].item(), ":".join(level.group)
-    if moments.means[:, place].var() >= _EXACT * moments.within[place, place]:
+    if moments.variance(moments.means[:, place]) >= _EXACT * moments.within[place, place]:
         return
     explained = moments.within[x, place] ** 2 / moments.within[place, place]
     if explained > (1 - _EXACT) * moments.within[x, x]:
@@ -137,7 +137,7 @@ def check_centred(level: Level, origin: Origin, group_level: list[Origin]) -> No
             "place."
         )
     beyond_chance = explained - 10 * moments.within[x, x] / moments.freedom
-    matters = moments.chance * beyond_chance > _NEGLIGIBLE * moments.means[:, x].var()
+    matters = moments.chance * beyond_chance > _NEGLIGIBLE * moments.variance(moments.means[:, x])
     numeric = [level.terms[other] for other in group_level if level.terms[other].kind == "numeric"]
     means = [other.name for other in numeric if len(np.unique(other.plug_in[:_GLANCE])) > 2]
     if matters and means and not _ranks_exposure(level, place):
@@ -155,7 +155,7 @@ def check_variation_left(level: Level, origins: list[Origin], allows_copies: boo
         return
     residual = moments.net_within(level.target, columns)
     left, total = ((part.T @ moments.within @ part).item() for part in (residual, level.target))
-    if left > _EXACT * total or (allows_copies and (moments.means @ residual).var() < 100 * _EXACT * total):
+    if left > _EXACT * total or (allows_copies and moments.variance(moments.means @ residual) < 100 * _EXACT * total):
         return
     names = [level.terms[origin].name for origin in origins if np.abs(residual[level.places[origin]]).max() > 0.01]
     name, group = level.variable.name, ":".join(level.group)

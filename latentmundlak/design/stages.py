@@ -25,8 +25,13 @@ def lies_in(sample: Sample, inner: Level, outer: Level) -> bool:
 
 def population_weights(design: Design, level: Level) -> np.ndarray:
     """How many of the population each row or group stands for, with a mean of one."""
-    weights = _product(design.sample, level, lambda stage: lies_in(design.sample, level, stage))
+    weights = unit_weights(design.sample, level)
     return np.asarray(weights / weights.mean())
+
+
+def unit_weights(sample: Sample, level: Level) -> np.ndarray:
+    """The product of the weights of the level's own stage and of those above it."""
+    return _product(sample, level, lambda stage: lies_in(sample, level, stage))
 
 
 def parent_levels(design: Design, sample: Sample) -> dict[Level, GroupKey | None]:

@@ -310,3 +310,31 @@ def test_a_final_weight_alone_is_warned_of():
     with warnings.catch_warnings(action="error"):
         lm.Model("y ~ x + (1|g)", data, sampling_weights={"rows": "final", "g": None})
         lm.Model("y ~ x + (1|g)", data, sampling_weights="rw")
+
+
+def with_a_covariate(groups, size, rng):
+    """And the chance of each group, which is highest where the covariate's true mean is low or far out."""
+    g = np.repeat(np.arange(groups), size)
+    means = rng.normal(size=groups) + rng.normal(size=groups // 10).repeat(10)
+    data = pd.DataFrame({"g": g, "school": g // 10, "t": np.tile(range(size), groups), "w": rng.normal(means[g], 1.5)})
+    data["x"] = rng.normal(0.7 * data.w + rng.normal(0, 0.6, groups)[g])
+    data["y"], chances = rng.normal(data.x), np.where((means < 0) | (means > 2.5), 1, 0.25)
+    return data.assign(W=1 / chances[g], true_mean=means[g])[(rng.random(groups) < chances)[g]]
+
+
+@pytest.mark.parametrize("levels", ["(1|g)", "(1|g) + (1|school)"])
+def test_a_covariates_true_means_are_calibrated_in_the_population(levels):
+    """Shrunk by the sample's moments, they gave contextual effects from 0.8 to 1.4 for 1."""
+    data = with_a_covariate(20_000, 3, np.random.default_rng(0))
+    formula = lm.bf("y ~ x + w + latent(x, gr=g) + (1|g)") + lm.bf(f"x ~ w + {levels}")
+    model, groups = lm.Model(formula, data, sampling_weights={"g": "W"}), data.drop_duplicates("g")
+    estimates = model.design.variables["x"].true_means["g",].means.values[:, 0]
+    np.testing.assert_allclose(np.polyfit(estimates, groups.true_mean, 1, w=groups.W**0.5), [1, 0], atol=0.03)
+
+
+def test_a_series_covariate_has_the_populations_moments():
+    data = with_a_covariate(5000, 6, np.random.default_rng(0))
+    model = lm.Model("y ~ w + lag(y, gr=g, time=t, latent=True) + (1|g)", data, sampling_weights={"g": "W"})
+    mean, _, within, between = model.design.series[0].members[0].moments[:, 0]
+    assert mean == pytest.approx(0, abs=0.15)
+    assert (within, between) == pytest.approx((1.5**2, 2), rel=0.1)

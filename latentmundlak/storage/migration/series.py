@@ -17,6 +17,6 @@ def series_as_then(design: Design) -> tuple[Series, ...]:
     for clock, members in with_partners(design, lagged, takes_regressors=False).items():
         carried, pace = Carried(design, clock), multiple_of(design.sample.frame[clock.time])
         records = [SeriesMember(v.name, False, inputs=tuple(carried.varying(v)) * (v in lagged)) for v in members]
-        covariance = within_covariance(carried.inputs(records), carried.events)
+        covariance = within_covariance(carried.inputs(records), carried.events, carried.weights)
         found.append(Series(clock, tuple(records), _HORIZON, False, (covariance,), pace))
     return tuple(found)
