@@ -29,6 +29,7 @@ from latentmundlak.design.responses import Coding
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.series import attach_series, series_of
 from latentmundlak.design.series_checks import check_series_terms, check_traits
+from latentmundlak.design.spells import check_spells
 from latentmundlak.design.weights import Stages
 from latentmundlak.formula.calls import specials
 from latentmundlak.formula.description import Description
@@ -56,6 +57,7 @@ def design_of(description: Description, data: Any, env: Environment, options: Op
     for variable in variables.values():
         checks.check_variable(variable, variables, sample, description.is_plain)
     check_series_terms(variables, sample)
+    check_spells(variables, sample)
     for variable in variables.values():
         add_written_predictors(variable, sample, options.center_predictors)
     check_traits(variables, sample)

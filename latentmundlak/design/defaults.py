@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentmundlak.design import shared_noise, submodels
+from latentmundlak.design import shared_noise, spells, submodels
 from latentmundlak.design.columns import Term
 from latentmundlak.design.covariate_means import CovariateMeans
 from latentmundlak.design.estimates import Informants
@@ -66,6 +66,7 @@ def _true_mean(
     constant: list[Written],
     levels: list[GroupKey],
 ) -> TrueMean:
+    spells.check_covariates(variable, group, terms.variables, terms.sample)
     level = Level(terms, variable, group, [*varying, *constant], levels)
     given, wanted = level.given(origin for origin in constant if not terms[origin].by_group), level.of(varying)
     if level.members is None:

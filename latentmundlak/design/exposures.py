@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentmundlak.design import shared_noise, submodels
+from latentmundlak.design import shared_noise, spells, submodels
 from latentmundlak.design.estimates import Informants, leftovers, within_evidence
 from latentmundlak.design.levels import Level, varies
 from latentmundlak.design.origins import Terms
@@ -37,6 +37,10 @@ class _Exposure:
                 v for v in terms.variables.values() if any(self.sample.are_same(g, unit) for g in v.spec.mean_groups)
             ]
             self.sampled = [origin for origin in self.sampled if not submodels.is_made_from(terms[origin], known)]
+            if spells.are_split(terms.variables, self.sample, unit):
+                self.sampled = [origin for origin in self.sampled if not varies(terms, origin, unit)]
+        elif self.sampled:
+            spells.check_covariates(variable, self.keys[0], terms.variables, self.sample)
         self.design: list[Origin] = []
         self.scheduled: dict[Origin, Origin] = {}  # the part of the design whose means differ by group, and those means
         self.noisy = submodels.observed_lags(variable, terms) if unit is None else []  # they share other rows' noise

@@ -9,6 +9,7 @@ from latentmundlak.design.origins import Terms, on_rows
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.shared_noise import is_function_of, shares_noise
+from latentmundlak.design.spells import are_split
 from latentmundlak.design.submodels import is_made_from
 from latentmundlak.formula.calls import Special, exact_text, specials
 from latentmundlak.formula.terms import LinearSpec
@@ -28,6 +29,8 @@ def add_all_means(terms: Terms) -> None:
 
 def without_means(variable: Variable, linear: Linear, group: GroupKey, design: Design) -> list[Term]:
     """The observed terms that vary within the groups, and so do their means. An exposure with a latent mean has one."""
+    if are_split(design.variables, design.sample, group):
+        return []
     sample, exposures = design.sample, _with_latent_means(linear, group, design.variables, design.sample)
     grouping, rows = sample.grouping(group), variable.measurements(sample).rows
     values = [rows.pick(other.on_rows(sample)) for other in exposures]

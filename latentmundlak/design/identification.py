@@ -7,6 +7,7 @@ from formulae.terms.call_resolver import LazyOperator
 
 from latentmundlak.design.finite import check_size
 from latentmundlak.design.groups import Grouping, rounding_of
+from latentmundlak.design.own_levels import belong_to
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, listing, warn
@@ -127,16 +128,22 @@ def _check_means_differ(special: Special, values: np.ndarray, rows: np.ndarray |
 def check_unit_of_exposure(variable: Variable, design: Design) -> None:
     """The rows of a class are not replicates of a value that the class has once."""
     measured, sample = variable.measurements(design.sample), design.sample
-    if variable.spec.unit is not None or not variable.coding.is_gaussian:
+    if variable.spec.unit is not None:
         return
     rows = np.flatnonzero(measured.observed)
     for key in (key for key in design.groups() if key not in variable.spec.mean_groups):
         grouping = sample.grouping(key)
         is_inner = any(sample.nests(key, g) for g in variable.spec.mean_groups)
-        if is_inner and grouping.counts.max() > 1 and not grouping.varies(measured.primary[rows], rows).any():
+        if is_inner and belong_to(grouping, measured.primary[rows], rows):
+            name, coding = variable.name, variable.coding
+            remedy = f"Write me({name}, 0, gr={grouping.name}) in place of {name}"
+            if coding.is_discrete_choice:
+                remedy = f"Write mi({name}, gr={grouping.name}) in place of {name}"
+            elif coding.is_count or coding.shape == "trials":
+                remedy += ", and leave out its family= and trials="
             raise ModelError(
                 f"{variable.name} has one value per {grouping.name}, so its rows are not separate measurements of its "
-                f"latent mean. Write me({variable.name}, 0, gr={grouping.name}) in place of {variable.name}."
+                f"latent mean. {remedy}."
             )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from latentmundlak.design.groups import Grouping
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import GroupKey, column_names
 from latentmundlak.formula.terms import LinearSpec, expressions_of
@@ -43,13 +44,18 @@ def _level_of(spec: VariableSpec, keys: list[GroupKey], sample: Sample) -> Group
         is_coarser = level is None or sample.nests(level, key)
         if not is_coarser or any(sample.nests(group, key) for group in spec.mean_groups):
             continue
-        if any(grouping.varies(as_codes(sample.column(name))[rows], rows).any() for name in names):
-            continue
-        firsts = rows[np.unique(grouping.codes[rows], return_index=True)[1]]
-        shares = sample.frame[names].iloc[firsts].value_counts(normalize=True).to_numpy()
-        if (shares @ shares) ** (len(rows) - len(firsts)) < _BY_CHANCE:
-            level, rows = key, firsts
+        if belong_to(grouping, np.column_stack([as_codes(sample.column(name))[rows] for name in names]), rows):
+            level, rows = key, rows[np.unique(grouping.codes[rows], return_index=True)[1]]
     return level
+
+
+def belong_to(grouping: Grouping, values: np.ndarray, rows: np.ndarray) -> bool:
+    """Whether these rows' values are constant within the groups, and not by chance."""
+    if grouping.varies(values, rows).any():
+        return False
+    firsts = np.unique(grouping.codes[rows], return_index=True)[1]
+    shares = np.unique(values[firsts], axis=0, return_counts=True)[1] / len(firsts)
+    return bool((shares @ shares) ** (len(rows) - len(firsts)) < _BY_CHANCE)
 
 
 def as_codes(column: pd.Series) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from latentmundlak.design.groups import Grouping
+from latentmundlak.design.spells import refuse_observed_mean
 from latentmundlak.design.weights import effective_counts
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.containers import bf
@@ -98,6 +99,8 @@ def _measured(question: Question) -> tuple[np.ndarray, np.ndarray]:
     """Each row's exposure, and the standard error of its group's mean."""
     if question.term.width > 1:
         raise ModelError(f"me() and mi() need a numeric or two-valued exposure; {question.exposure!r} has more levels.")
+    design = question.multilevel
+    refuse_observed_mean(design.variables, design.sample, question.key, f"The mean of {question.exposure}")
     values = question.term.plug_in[:, 0]
     return values, standard_errors(values, question.grouping)[question.grouping.codes]
 
