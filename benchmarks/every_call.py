@@ -38,6 +38,10 @@ KINDS = {
     "censored": ("capped | cens(is_capped) ~ x + latent(x, gr=g) + (1|g)", "gaussian"),
     "cox": ("time | cens(is_capped) ~ x + latent(x, gr=g) + (1|g)", "cox"),
     "mi_bernoulli": ("b ~ mi(gaps) + (1|g)", "bernoulli"),
+    "fractional": ("share ~ x + latent(x, gr=g) + (1|g)", "fractional"),
+    "weighted": ("y ~ x + latent(x, gr=g) + (1|g)", "gaussian"),
+    "weighted_bernoulli": ("b ~ x + latent(x, gr=g) + (1|g)", "bernoulli"),
+    "five_frames": ("y ~ x + latent(x, gr=g) + (1|g)", "gaussian"),
 }
 SCALES = ("response", "ratio", "standardized")
 CALLS = (
@@ -48,6 +52,7 @@ CALLS = (
     *SCALES,
     "robust",
     "check",
+    "report",
     "predict",
     "interpret",
     "loo",
@@ -77,7 +82,17 @@ def simulate(rows: int, groups: str, predictors: int, size: float = 2.2) -> pd.D
         grade=pd.cut(eta + rng.logistic(size=rows), [-np.inf, -2, 0, 2, np.inf], labels=list("abcd")),
         count=rng.poisson(rng.gamma(5, np.exp(eta / 3) / 5)), capped=data["y"].clip(upper=1.5),
         is_capped=(data["y"] > 1.5).astype(int), time=rng.exponential(np.exp(-eta / 3)),
+        share=expit(data["y"] / 2), of_row=rng.uniform(1, 3, rows), of_group=rng.uniform(1, 3, rows)[group],
     )  # fmt: skip
+
+
+def model_of(kind: str, data: pd.DataFrame, predictors: int) -> lm.Model:
+    formula, family = KINDS[kind]
+    formula += "".join(f" + w{index}" for index in range(1, predictors))
+    weights = {"rows": "of_row", "g": "of_group"} if kind.startswith("weighted") else None
+    if kind == "five_frames":
+        data = [data.assign(y=np.random.default_rng(seed).normal(data["y"], 0.2)) for seed in range(5)]
+    return lm.Model(formula, data, family, sampling_weights=weights)
 
 
 def measure(
@@ -92,9 +107,8 @@ def measure(
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     formula, family = KINDS[kind]
-    formula += "".join(f" + w{index}" for index in range(1, predictors))
     size = 10 if kind == "series" else 2.2
-    small = lm.Model(formula, simulate(600, groups, predictors, size), family)
+    small = model_of(kind, simulate(600, groups, predictors, size), predictors)
     small.fit(draws=1, tune=1, chains=1, progressbar=False)
     data = simulate(rows, groups, predictors, size)
 
@@ -105,16 +119,18 @@ def measure(
             return result
         print(f"{'':13}", end="")
 
-    model = timed("construct", lambda: lm.Model(formula, data, family))
+    model = timed("construct", lambda: model_of(kind, data, predictors))
     idata = timed("fit", lambda: model.fit(random_seed=1, progressbar=False, **options))
     table = timed("summary", lambda: model.summary(idata))
     has_effects = "latent(" in formula
     timed("effects" * has_effects, lambda: model.effects(idata))
     for scale in SCALES:
         is_defined = family != "gaussian" if scale == "ratio" else family not in ("cox", "cumulative")
+        is_defined &= (family, scale) != ("fractional", "standardized")
         timed(scale * (has_effects and is_defined), lambda scale=scale: model.effects(idata, scale=scale))
     timed("robust", lambda: (model.effects if has_effects else model.summary)(idata, robust="g"))
     timed("check", lambda: model.check(idata))
+    timed("report", lambda: model.report(idata))
     chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
 
     def thinned(count: int):
@@ -122,7 +138,10 @@ def measure(
 
     timed("predict", lambda: model.predict(thinned(1000), data=data[:MOST_PREDICTED], inplace=False))
     timed("interpret", lambda: lm.interpret.predictions(model, idata, "w1"))
-    timed("loo", lambda: model.loo(thinned(np.clip(MOST_SCORED // rows, 100, 1000)), by="g"))
+    timed(
+        "loo" * (family != "fractional" and "weighted" not in kind),
+        lambda: model.loo(thinned(np.clip(MOST_SCORED // rows, 100, 1000)), by="g"),
+    )
     with tempfile.TemporaryDirectory() as folder:
         timed("save", lambda: model.save(Path(folder) / "fit", idata))
         timed("load" * ("save" in calls), lambda: lm.load(Path(folder) / "fit"))
@@ -145,9 +164,9 @@ def main() -> None:
         parser.add_argument(f"--{option}", type=int, help="passed to fit()")
     args = parser.parse_args()
     options = {name: getattr(args, name) for name in ("draws", "tune", "chains") if getattr(args, name)}
-    print(f"{'':34}{''.join(f'{call:>13}' for call in CALLS)}{'GB':>6}{'ESS':>7}{'R-hat':>7}  Why NUTS")
+    print(f"{'':35}{''.join(f'{call:>13}' for call in CALLS)}{'GB':>6}{'ESS':>7}{'R-hat':>7}  Why NUTS")
     for case in itertools.product(args.kinds or KINDS, args.rows, args.groups, args.predictors):
-        print("{:18}{:>8,}{:>5}{:>3}".format(*case), end="", flush=True)
+        print("{:19}{:>8,}{:>5}{:>3}".format(*case), end="", flush=True)
         process = multiprocessing.get_context("fork").Process(
             target=measure, args=(*case, args.calls, options, time.process_time if args.cpu else time.perf_counter)
         )

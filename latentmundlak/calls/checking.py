@@ -62,8 +62,9 @@ def _power_scaled(values: np.ndarray, log_prior: np.ndarray) -> np.ndarray:
 
 def _log_prior(fit: Fit, model: pm.Model) -> xr.DataArray:
     """At the intercepts as they are sampled, to which their priors apply."""
-    sampled, shown = prior_draws.as_sampled(fit), copy.copy(fit)
+    shown = copy.copy(fit)
     generated = {parameter.name for parameter in fit.table.parameters if parameter.slot.is_generated}
+    sampled = prior_draws.with_centred_intercepts(fit)
     shown.posterior = sampled[[name for name in scalar_names(fit) if not name.endswith(("_weights", "_weights_raw"))]]
     densities = prior_draws.log_prior(model, shown).drop_vars(generated, errors="ignore").values()
     nothing = xr.DataArray(np.zeros((fit.chains, fit.size // fit.chains)), fit.coords)

@@ -45,10 +45,14 @@ def _sampled_parameters(fit: Fit) -> dict[str, xr.Variable]:
     return {p.name: labelled(p.dims, fit.vector[p.positions], fit.chains) for p in fit.table.parameters}
 
 
+def with_centred_intercepts(fit: Fit) -> xr.Dataset:
+    """The posterior with its intercepts at the predictors' means."""
+    return fit.posterior.assign({name: own for name, own in _sampled_parameters(fit).items() if name in fit.posterior})
+
+
 def as_sampled(fit: Fit) -> xr.Dataset:
-    """The posterior with its intercepts at the predictors' means, and with standardised group effects."""
-    values = _sampled_parameters(fit)
-    posterior = fit.posterior.assign({name: value for name, value in values.items() if name in fit.posterior})
+    """The same, with standardised group effects."""
+    values, posterior = _sampled_parameters(fit), with_centred_intercepts(fit)
     for term, record in fit.table.effects.items():
         name, plan = f"{record.name}_offset", fit.plans(False)
         if name in plan.outputs and name not in posterior and not plan.builder.is_correlated(term):
