@@ -14,7 +14,7 @@ from functools import reduce
 
 import numpy as np
 
-from latentmundlak.collapse.elimination import Square, eliminable, eliminate, eliminations
+from latentmundlak.collapse.elimination import Elimination, Square, eliminable, eliminate, eliminations
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.expression.algebra import NotLinear, assembled, flattened, linear_form, substitute
 from latentmundlak.expression.nodes import (
@@ -65,6 +65,7 @@ class Site:
 
     precision: np.ndarray
     target: np.ndarray
+    drift: Node = ZERO  # of the target, as the family's other parameters leave their values
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,21 @@ class Density:
     def _gaussian_nodes(self) -> list[Node]:
         squares = (node for part in self.squares for node in (part.residual, part.weight))
         return [*squares, *(part.node for part in self.normalisers)]
+
+    def standardised_by(self, found: Elimination) -> Density:
+        """With these normals written around their conditional under some stand-in, and the Jacobian added."""
+        corrections = [
+            Part(0.5 * (square(normal) - square(value) - log(found.precisions[normal])), normal.home)
+            for normal, value in found.values.items()
+        ]
+        changed, nodes = self._changed(found.values), substitute([part.node for part in self.normalisers], found.values)
+        return replace(
+            changed,
+            squares=tuple(part.changed(found.values) for part in self.squares),
+            normalisers=tuple(replace(part, node=node) for part, node in zip(self.normalisers, nodes, strict=True)),
+            parts=(*changed.parts, *corrections),
+            standardised=self.standardised.union(found.values),
+        )
 
     def _changed(self, change: Mapping[Node, Node], shortcuts: Mapping[Node, Node] | None = None) -> Density:
         """`shortcuts` gives a simpler form for some of what the change produces."""
@@ -234,28 +250,19 @@ def without_choices(density: Density) -> Density:
 
 
 def site_squares(density: Density, sites: Mapping[str, Site]) -> list[Square]:
+    pairs = ((part, sites.get(part.owner)) for part in site_parts(without_choices(density)))
     return [
-        Square(data(site.target, part.unit, is_value=True) - part.predictor, data(site.precision, part.unit), part.unit)
-        for part in site_parts(without_choices(density))
-        if part.predictor and (site := sites.get(part.owner))
+        Square(data(site.target, unit, is_value=True) + site.drift - part.predictor, data(site.precision, unit), unit)
+        for part, site in pairs
+        if site and part.predictor and (unit := part.unit)
     ]
 
 
 def standardised(density: Density, sites: Mapping[str, Site], most_per_unit: int | None = None) -> Density:
     """Write the sampled normals around their conditional given the sites. Any sites leave the posterior as it is."""
     squares, barred = site_squares(density, sites), set(leaves(density._gaussian_nodes(), StandardNormal))
-    result = eliminate(squares, eliminable(squares, barred, set(), most_per_unit or MOST_STANDARDISED))
-    corrections = [
-        Part(0.5 * (square(normal) - square(value) - log(result.precisions[normal])), normal.home)
-        for normal, value in result.values.items()
-    ]
-    changed = density._changed(result.values)
-    return replace(
-        changed,
-        parts=(*changed.parts, *corrections),
-        standardised=density.standardised | set(result.values),
-        sites=sites,
-    )
+    found = eliminate(squares, eliminable(squares, barred, set(), most_per_unit or MOST_STANDARDISED))
+    return replace(density.standardised_by(found), sites=sites)
 
 
 def with_any_sites(density: Density) -> Density:

@@ -28,7 +28,7 @@ class Square:
 
     def changed[Key: Node](self, values: Mapping[Key, Node]) -> "Square":
         residual, weight = substitute([self.residual, self.weight], values)
-        return Square(residual, weight, self.unit)
+        return self if residual is self.residual and weight is self.weight else Square(residual, weight, self.unit)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from latentmundlak.collapse.density import Density, Part, Site, site_parts, standardised
 from latentmundlak.expression.algebra import NotLinear, linear_form, substitute
-from latentmundlak.expression.nodes import ONE, Given, StandardNormal, add_all, square
+from latentmundlak.expression.nodes import ONE, ZERO, Dot, Given, StandardNormal, add_all, leaves, positions_in, square
 from latentmundlak.expression.numeric import Evaluator, Supply, at_zero
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
@@ -12,6 +12,8 @@ _WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
 
 _MOST_STEPS = 30
 _LONGEST_STEP = 2.0  # of a predictor that is still travelling, in its own units
+_STEP, _LEAST_MOVED = 1e-4, 1e-5  # a finite difference is a share of the parameter, which must not be lost in rounding
+_MOST_DRIFTS = 30_000  # groups times parameters; so many groups are small, and feel the parameters little
 
 
 def with_sites(base: Density, vector: np.ndarray, given: Supply | None = None, start: Density | None = None) -> Density:
@@ -36,7 +38,32 @@ def with_sites(base: Density, vector: np.ndarray, given: Supply | None = None, s
         if is_settled:
             break
         density = standardised(base, sites)
-    return density
+    drifting = {part.owner: _drifting(part, density, point, supply) for part in site_parts(base)}
+    return standardised(base, drifting) if any(site.drift is not ZERO for site in drifting.values()) else density
+
+
+def _drifting(part: Part, density: Density, point: np.ndarray, supply: Supply) -> Site:
+    """Thresholds or a baseline hazard move the best predictor, which large groups tell more closely than them."""
+    assert part.predictor is not None
+    site, probe = density.sites[part.owner], Given("probe", part.unit)
+    (node,) = substitute([part.node], {part.predictor: probe})
+    positions = np.array([at for at in sorted(positions_in([node])) if abs(point[at, 0]) > _LEAST_MOVED], dtype=int)
+    groups = max(normal.home.size for normal in leaves([part.predictor], StandardNormal))
+    if not 0 < len(positions) * groups <= _MOST_DRIFTS:
+        return site
+    mean, sd = _moments(density, part, Evaluator(point, supply))
+    sd, steps = np.clip(sd, 1e-3, 3)[:, None], _STEP * point[positions, 0]
+    points = np.tile(point, 1 + len(positions))
+    points[positions, 1 + np.arange(len(positions))] += steps
+
+    def at(probes: np.ndarray) -> np.ndarray:
+        probed = Evaluator(points, lambda asked, index: probes if asked is probe else supply(asked, index))
+        return probed.on([node], part.unit)[0]
+
+    with np.errstate(all="ignore"):
+        slopes = (at(mean[:, None] + sd) - at(mean[:, None] - sd)) / (2 * sd)
+        rates = np.nan_to_num((slopes[:, 1:] - slopes[:, :1]) / steps / site.precision[:, None], posinf=0, neginf=0)
+    return Site(site.precision, site.target - rates @ point[positions, 0], Dot(rates, positions, part.unit))
 
 
 def _moments(density: Density, part: Part, evaluator: Evaluator) -> tuple[np.ndarray, np.ndarray]:

@@ -411,3 +411,9 @@ def walk(roots: Iterable[Node], descend: Callable[[Node], bool] | None = None) -
 
 def leaves[Kind: Node](roots: Iterable[Node], kind: type[Kind]) -> list[Kind]:
     return [node for node in walk(roots) if isinstance(node, kind)]
+
+
+def positions_in(roots: list[Node]) -> set[int]:
+    """Of the parameters that the roots depend on."""
+    columns = (position for node in leaves(roots, Dot) for position in node.positions.tolist())
+    return {*columns, *(node.position for node in leaves(roots, ParameterEntry))}

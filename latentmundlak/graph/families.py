@@ -15,13 +15,14 @@ from latentmundlak.compat import adapter
 from latentmundlak.design.limits import UNLIMITED, Range
 from latentmundlak.design.responses import Coding
 from latentmundlak.errors import ModelError
-from latentmundlak.expression.nodes import ONE, ZERO, Data, Foreign, Node, apply, log, sqrt, square
+from latentmundlak.expression.nodes import ONE, ZERO, Data, Dot, Foreign, Node, apply, data, log, sqrt, square
 from latentmundlak.graph.hazards import drawn_times
 
 # A family's parameters after their links. Probabilities of levels are lists.
 type Parameters = dict[str, Node | list[Node]]
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_NEVER = 700.0  # a threshold on the logit scale whose probability is lost in any sum
 
 
 def _probability(value: Node) -> Node:
@@ -120,7 +121,23 @@ def log_density(coding: Coding, parameters: Parameters, eta: Node, value: list[N
         case "weibull", "log", [y] if _is_positive(y):
             log_hazard = weibull_log_hazard(y, eta, own["alpha"])
             return log(own["alpha"]) - log(y) + log_hazard - apply("exp", log_hazard)
+        case "cumulative", _, [Data() as y] if link in _INVERSE_LINKS and isinstance(parameters.get("threshold"), list):
+            return _between_thresholds(link, parameters["threshold"], eta, y)
     return Distribution.node(coding, parameters, value)
+
+
+def _between_thresholds(link: str, thresholds: Any, eta: Node, y: Data) -> Node:
+    """Each row meets only the two thresholds of its own level, however many there are."""
+    levels, positions = y.values[:, None] == np.arange(len(thresholds) + 1), [node.position for node in thresholds]
+    lower, upper = (Dot(1.0 * own, np.array(positions), y.home) for own in (levels[:, 1:], levels[:, :-1]))
+    is_first, is_last = (data(levels[:, end], y.home) for end in (0, -1))
+    if link != "logit":
+        below, above = (_INVERSE_LINKS[link](threshold - eta) for threshold in (lower, upper))
+        return log(apply("maximum", is_last + (1 - is_last) * above - (1 - is_first) * below, 0))
+    # The difference of two logistic functions is their product, times a factor that is free of the predictor.
+    low, high = lower - _NEVER * is_first, upper + _NEVER * is_last
+    width = log(-apply("expm1", apply("minimum", low - high, 0)))
+    return width - apply("softplus", low - eta) - apply("softplus", eta - high)
 
 
 def _t_tails(y: Any, mu: Any, sigma: Any, nu: Any) -> tuple[Any, Any]:

@@ -24,8 +24,8 @@ from latentmundlak.expression.nodes import (
     Unknown,
     data,
     dot,
-    leaves,
     log,
+    positions_in,
     spread,
     sqrt,
     square,
@@ -73,11 +73,6 @@ def couplings_of(builder: Builder, layout: PriorLayout, guess: np.ndarray) -> li
     return [shear for shear in shears if shear.amounts]
 
 
-def _positions(roots: list[Node]) -> set[int]:
-    columns = (position for node in leaves(roots, Dot) for position in node.positions.tolist())
-    return {*columns, *(node.position for node in leaves(roots, ParameterEntry))}
-
-
 class _Predictor:
     def __init__(self, builder: Builder, linear: Linear, node: Node, layout: PriorLayout, guess: np.ndarray) -> None:
         parameters = builder.table.parameters
@@ -111,7 +106,7 @@ class _Predictor:
 
     def _is_coefficient(self, node: Node) -> bool:
         node = node.args[0] if isinstance(node, Sum) and node.unit is None else node
-        return isinstance(node, ParameterEntry | Dot) and _positions([node]) <= self.owners.keys()
+        return isinstance(node, ParameterEntry | Dot) and positions_in([node]) <= self.owners.keys()
 
     def _values(self, node: Node, vectors: np.ndarray, unit: Unit) -> np.ndarray:
         return Evaluator(vectors, at_zero(None)).on([node], unit)[0]
@@ -126,7 +121,7 @@ class _Predictor:
         if not normals or any(not isinstance(node, StandardNormal) or node.active is not None for node in normals):
             return None
         finest = [node for node in normals if all(node.home.is_within(other.unit) for other in normals)]
-        sds = _positions([form[node] for node in finest]) & self.scales
+        sds = positions_in([form[node] for node in finest]) & self.scales
         if len(sds) != 1 or (len(normals) > 1 and finest[0].unit is self.rows):
             return None
         (sd,) = sds
@@ -148,7 +143,7 @@ class _Predictor:
 
     def _reduced_form(self, latent: _Latent, form: dict[Node, Node], barred: set[int]) -> tuple[np.ndarray, Node, Node]:
         """Regresses the mean on the observed columns: their positions, its slopes, and the variance that is left."""
-        unit, inner = latent.normal.home, np.array(sorted(_positions([latent.mean]) - self.scales), dtype=int)
+        unit, inner = latent.normal.home, np.array(sorted(positions_in([latent.mean]) - self.scales), dtype=int)
         probes = np.tile(self.vector[:, None], 1 + len(inner))
         probes[inner] = np.eye(len(inner), 1 + len(inner), 1)
         means = np.nan_to_num(self._values(latent.mean, probes, unit))

@@ -5,15 +5,13 @@ Like any sites, these only decide how fast the sampler mixes.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from latentmundlak.collapse.density import Density, Part
+from latentmundlak.collapse.density import Density
 from latentmundlak.collapse.elimination import Square, eliminable, eliminate
 from latentmundlak.design.records import Linear, Variable
-from latentmundlak.expression.algebra import substitute
-from latentmundlak.expression.nodes import ZERO, Node, StandardNormal, add_all, data, leaves, log, square
+from latentmundlak.expression.nodes import ZERO, Node, StandardNormal, add_all, data, leaves
 from latentmundlak.graph import slopes
 from latentmundlak.graph.builder import Builder
 from latentmundlak.spec.terms import GroupKey
@@ -36,21 +34,7 @@ def with_own_regressions(builder: Builder, density: Density) -> Density:
     }
     sites = [site for site in (site.changed(others) for site in sites) if leaves([site.residual], StandardNormal)]
     found = eliminate(sites, eliminable(sites, set(), set(), math.inf))
-    if not found.values:
-        return density
-    nodes = substitute([part.node for part in density.normalisers], found.values)
-    corrections = [
-        Part(0.5 * (square(normal) - square(value) - log(found.precisions[normal])), normal.home)
-        for normal, value in found.values.items()
-    ]
-    changed = density._changed(found.values)
-    return replace(
-        changed,
-        squares=tuple(part.changed(found.values) for part in density.squares),
-        normalisers=tuple(replace(part, node=node) for part, node in zip(density.normalisers, nodes, strict=True)),
-        parts=(*changed.parts, *corrections),
-        standardised=density.standardised.union(found.values),
-    )
+    return density.standardised_by(found) if found.values else density
 
 
 def _sites(builder: Builder, variable: Variable, group: GroupKey) -> Iterator[Square]:
