@@ -23,7 +23,8 @@ from latentmundlak.results.clusters import Clusters, standardised
 
 _MOST_FOLDS = 10
 _LEFT_OUT = 1e-9  # not zero: a group keeps its only row, and the row that holds a value of the whole group
-_LEAST_SIZE = 3  # in groups of this effective size, the jackknife finds about half of the bias
+_MISSED, _MOST_MISSED = 2.0, 0.55  # the share of the bias that is left: up to the first over the effective size
+_LEAST_SIZE = 3
 _FALSE_ALARMS = 0.002
 
 
@@ -84,7 +85,7 @@ def jackknife_of(clusters: Clusters) -> Jackknife | None:
         for kept in _folds(clusters.fit.design, stage):
             slope, curvature = stage.slopes(clusters, stage.weights * kept, basis)
             changes, losses = changes + slope - slopes, losses + curvatures.sum(axis=0) - curvature
-        shift, missed = -changes.sum(axis=0), min(_LEAST_SIZE / stage.size, 1) / 2
+        shift, missed = -changes.sum(axis=0), min(_MISSED / stage.size, _MOST_MISSED)
         parts.append((shift, _influences(slopes - slopes.mean(axis=0), changes, losses), shift * missed / (1 - missed)))
     return Jackknife(basis, *(np.sum(own, axis=0) for own in zip(*parts, strict=True)))
 

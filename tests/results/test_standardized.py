@@ -95,3 +95,19 @@ def test_a_binary_outcome_has_the_variance_of_its_link():
     assert variances("b ~ (1|g)", data, {}, family="bernoulli")[None] == pytest.approx((0, np.pi**2 / 3))
     with pytest.raises(lm.ModelError, match="no single linear predictor"):
         variances("school ~ (1|g)", data, {}, family="categorical")
+
+
+@pytest.mark.parametrize("levels", [["g"], ["g", "school"]])
+def test_the_draws_vary_as_the_variances_do_from_sample_to_sample(levels):
+    """With the parameters held, all that is uncertain is the skewed predictor's own distribution."""
+    formula, values = "y ~ w + " + " + ".join(f"(1|{level})" for level in levels), {"w": 2.0}
+    estimates, sds = [], []
+    for seed in range(120):
+        rng = np.random.default_rng(seed)
+        data = uneven(rng, 1000)
+        means = rng.gamma(8, 0.3, 1000)[data["g"]] + rng.normal(0, 0.6, 200)[data["school"]] * (len(levels) - 1)
+        model = lm.Model(formula, data.assign(w=means + rng.gamma(4, 0.5, len(data))))
+        found = level_variances(model.read(invented_posterior(model, draws=200, values=values))).values()
+        estimates.append([level.explained.mean() for level in found])
+        sds.append([level.explained.std() for level in found])
+    np.testing.assert_allclose(np.mean(sds, axis=0), np.std(estimates, axis=0, ddof=1), rtol=0.2)

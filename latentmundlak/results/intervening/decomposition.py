@@ -11,6 +11,7 @@ from latentmundlak.expression.nodes import ONE, Node, Unit, finer, spread, value
 from latentmundlak.expression.polynomials import assembled, expanded
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.intervening.averages import Averages, row_weights, sampling_weights
+from latentmundlak.results.intervening.resampling import Resampling, probed_draws
 from latentmundlak.support.sums import summing_matrix
 
 
@@ -20,6 +21,7 @@ class _Squares:
 
     among_means: tuple[np.ndarray, np.ndarray]  # the variance of the groups' means, whatever their sizes
     inside: tuple[np.ndarray, np.ndarray]  # the sum of squares about those means
+    inside_factors: np.ndarray | float = 1.0  # which the draws of that have been resampled by
 
 
 class _Analysis:
@@ -39,6 +41,8 @@ class _Analysis:
         self.columns -= np.average(self.columns, axis=0, weights=self.weights)
         slopes = [averages.scalar(assembled({key: ONE})) for key in plain]
         self.slopes = np.reshape(slopes, (len(plain), averages.fit.size))
+        self._probes = probed_draws(averages.fit.size)
+        self._rest_at_probes: np.ndarray | float = 0.0  # on the rows, once it has been streamed
 
     def codes(self, unit: Unit | None) -> np.ndarray:
         if unit is None:
@@ -89,6 +93,7 @@ class _Analysis:
         groups[self.codes(cells)] = self.codes(unit)
         order = np.argsort(groups, kind="stable")
         order = order[sizes[order] > 0]
+        at_probes = np.zeros((cells.size, len(self._probes)))
         centre, totals, open_group, open_sum = None, np.zeros((4, draws)), -1, np.zeros(draws)
 
         def close(met: np.ndarray, sums: np.ndarray) -> None:
@@ -96,7 +101,7 @@ class _Analysis:
             totals[1:] += [shares[met] @ own, shares[met] @ np.square(own), group_sizes[met] @ np.square(own)]
 
         for index, (rest,) in self.averages.in_chunks([self.rest], cells, order):
-            values = rest + means[index] @ self.slopes
+            values, at_probes[index] = rest + means[index] @ self.slopes, rest[:, self._probes]
             centre = values.mean(axis=0) if centre is None else centre
             values -= centre
             totals[0] += sizes[index] @ np.square(values)
@@ -105,7 +110,24 @@ class _Analysis:
             close(met[:-1][met[:-1] >= 0], sums[:-1][met[:-1] >= 0])
             open_group, open_sum = met[-1], sums[-1]
         close(np.array([open_group]), open_sum[None])
+        self._rest_at_probes = at_probes[self.codes(cells)]
         return (totals[2] - totals[1] ** 2) / _freedom(shares), totals[0] - totals[3]
+
+    def resampled(self, level: GroupKey | None, clusters: Unit, resampling: Resampling) -> _Squares:
+        """The squares of the population, of which the rows' are an estimate."""
+        squares, shares = self.squares(level), self.group_shares(level)
+        codes, tops = self.codes(self.averages.builder.units.group(level) if level else None), self.codes(clusters)
+        values = self.columns @ self.slopes[:, self._probes] + self._rest_at_probes
+        sizes, of_groups = np.maximum(np.bincount(codes, self.weights), 1e-300), np.zeros(len(shares), dtype=np.intp)
+        means, of_groups[codes] = (
+            summing_matrix(codes, len(sizes)) @ (values * self.weights[:, None]) / sizes[:, None],
+            tops,
+        )
+        among = resampling.factors(shares[:, None] * np.square(means - shares @ means), shares, of_groups)
+        expected = self.weights * (1 - np.minimum(self.weights, self.sampling) / sizes[codes])
+        inside = resampling.factors(self.weights[:, None] * np.square(values - means[codes]), expected, tops)
+        (among_columns, among_draws), (inside_columns, inside_draws) = squares.among_means, squares.inside
+        return _Squares((among_columns, among_draws * among), (inside_columns, inside_draws * inside), inside)
 
 
 def _freedom(shares: np.ndarray) -> float:
@@ -126,10 +148,22 @@ def _at_most(noise: np.ndarray, observed: np.ndarray) -> np.ndarray:
 class _Levels:
     """`levels` are finest first."""
 
-    def __init__(self, averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]) -> None:
+    def __init__(
+        self, averages: Averages, node: Node, variable: Variable, levels: list[GroupKey], is_resampled: bool
+    ) -> None:
         self.analysis, self.own = _Analysis(averages, node, variable), averages.builder.units.of(variable)
         self.units = {level: averages.builder.units.group(level) for level in levels}
-        self.squares = {self.units.get(level): self.analysis.squares(level or None) for level in levels or [()]}
+        self.squares: dict[Unit | None, _Squares] = {}
+        tops = [self.own, *self.units.values()]
+        for level in levels or [()]:
+            unit = self.units.get(level)
+            place = max(place for place, top in enumerate(tops) if (unit or self.own).is_within(top))
+            resampling = Resampling(tops[place].size, averages.fit.size, place)
+            self.squares[unit] = (
+                self.analysis.resampled(level or None, tops[place], resampling)
+                if is_resampled
+                else self.analysis.squares(level or None)
+            )
 
     def noise(self, level: GroupKey) -> tuple[np.ndarray, float]:
         """What the level below puts into the variance of the means, and its share in the variance of all rows."""
@@ -147,20 +181,20 @@ class _Levels:
         below, observed = self.squares[child].inside if child else (0, 0), self.squares[unit].among_means
         columns, noise = (share * (mine - lower) for mine, lower in zip(self.squares[unit].inside, below, strict=True))
         if len(columns):
-            noise = noise + analysis.form(_at_most(columns, observed[0]) - columns)
+            noise = noise + self.squares[unit].inside_factors * analysis.form(_at_most(columns, observed[0]) - columns)
         return np.clip(noise, 0, observed[1]), taken / weights.sum() / usual
 
 
 def noise_in_means(averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]) -> np.ndarray:
     """The variance that chance adds to the expression's means in the last of these levels."""
-    return _Levels(averages, node, variable, levels).noise(levels[-1])[0]
+    return _Levels(averages, node, variable, levels, is_resampled=False).noise(levels[-1])[0]
 
 
 def decomposed(
     averages: Averages, node: Node, variable: Variable, levels: list[GroupKey]
 ) -> dict[GroupKey | None, np.ndarray]:
-    """The variance at each of the levels, which are finest first, and under None that within them all."""
-    parts = _Levels(averages, node, variable, levels)
+    """The population's variance at each of the levels, which are finest first, and under None that within them all."""
+    parts = _Levels(averages, node, variable, levels, is_resampled=True)
     within, units = next(iter(parts.squares.values())).inside[1] / parts.analysis.weights.sum(), parts.units
     found: dict[GroupKey | None, np.ndarray] = {}
     for level in reversed(levels):
