@@ -47,7 +47,7 @@ class Clusters:
             density = separable(observations)
         top = builder.units.group(key) if key else builder.units.rows
         self.fit, self.key = fit, key
-        self.fitted, self._weights = FittedValues(fit, design.sample, 0), weights_between(top, None)
+        self.fitted, sampling = FittedValues(fit, design.sample, 0), weights_between(top, None)
         self.outer = leaves([part.node for part in density.terms()], Given)
         self.fitted.prepare(self.outer)
         self.centre = fit.vector.mean(axis=1, keepdims=True)
@@ -60,6 +60,7 @@ class Clusters:
         if most_rows is not None:
             self.size = min(self.total, max(_LEAST_SELECTED, self.total * most_rows // design.sample.size))
         self.index = np.linspace(0, self.total - 1, self.size).astype(int)
+        self.weights = np.ones(self.size) if sampling is None else sampling[self.index]
 
     def _outer_means(self, node: Given, index: np.ndarray) -> np.ndarray:
         return np.asarray(self.fitted(node, index).mean(axis=1, keepdims=True))
@@ -71,7 +72,7 @@ class Clusters:
         outer |= {node: draws @ weights.T for node, draws in self._products.items()}
         chosen = self.index if self.size < self.total else None
         values = self.quadrature.over_draws(vectors, lambda node, index, points: outer[node][index, points], chosen)
-        return values if self._weights is None else values * self._weights[self.index, None]
+        return np.asarray(values * self.weights[:, None])
 
     def along(self, directions: np.ndarray) -> np.ndarray:
         """The log likelihoods one step along each direction, which is a row of scores of the draws."""

@@ -67,23 +67,27 @@ class Robust:
         slopes -= shares[:, None] * slopes.sum(axis=0)  # the prior keeps them from adding up to zero
         scale = self.clusters.total / self.clusters.size
         information: float = max(scale * float(curvatures[:, 0].sum() - curvatures[:, 1].sum()), 1e-12)
-        leverage = self._leverage(direction, curvatures[:, 0], information, shares)
+        # A sampling weight counts once in a cluster's curvature, and twice in the variance of its slope.
+        weights = self.clusters.weights / (shares @ self.clusters.weights)
+        leverage = self._leverage(direction, curvatures[:, 0], information, shares, np.maximum(2 * weights - 1, 0))
         # Residuals are smaller than errors. Past a leverage of a half, the model's variance makes up the rest.
         inflation = 1 / (1 - min(leverage, 0.5))
         seen = min(information, 1) * inflation * (1 - leverage)
         slopes = self.influences(slopes * np.sqrt(scale * inflation / max(information, 1)), directions)
-        df = max((1 - leverage) / float(shares @ shares), 1.0) / max(seen, 1e-3) ** 2
+        df = max((1 - leverage) / float(np.square(shares * weights).sum()), 1.0) / max(seen, 1e-3) ** 2
         return Spread(slopes[:, 0], slopes[:, 1], 1 - seen, df)
 
-    def _leverage(self, direction: np.ndarray, curvatures: np.ndarray, information: float, shares: np.ndarray) -> float:
+    def _leverage(
+        self, direction: np.ndarray, curvatures: np.ndarray, information: float, shares: np.ndarray, losses: np.ndarray
+    ) -> float:
         """The share of the clusters' variation that fitting the parameters takes up."""
-        taken = curvatures @ curvatures
+        taken = losses @ np.square(curvatures)
         if self.fit.table.size * (shares @ shares) > _NEGLIGIBLE_LEVERAGE or self.clusters.outer:
             probes, weight, at_probes = self._probes
             values = self.clusters.along(np.vstack([direction + probes, direction]))
             mixed = (at_probes[:, :-1] - at_probes[:, -1:] - values[:, :-1] + values[:, -1:]) / STEP**2
             others = mixed - curvatures[:, None] * (probes @ direction) / len(direction)
-            taken += weight * np.square(others).sum()
+            taken += weight * losses @ np.square(others).sum(axis=1)
         # Outside a linear model, curvatures also scatter with either sign, which is no sign of leverage.
         agreement = curvatures.sum() / (np.abs(curvatures).sum() + 1e-300)
         return float(min(agreement**2 * taken / information, 1))
