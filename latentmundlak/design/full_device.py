@@ -28,7 +28,10 @@ def add_all_means(terms: Terms) -> None:
 
 
 def without_means(variable: Variable, linear: Linear, group: GroupKey, design: Design) -> list[Term]:
-    """The observed terms that vary within the groups, and so do their means. An exposure with a latent mean has one."""
+    """The observed terms that vary within the groups, and so do their means. An exposure with a latent mean has one.
+
+    The mean of the response's own lag holds the values that it predicts, and is never wanted.
+    """
     if are_split(design.variables, design.sample, group):
         return []
     sample, exposures = design.sample, _with_latent_means(linear, group, design.variables, design.sample)
@@ -37,7 +40,8 @@ def without_means(variable: Variable, linear: Linear, group: GroupKey, design: D
     return [
         term
         for term in linear.slopes
-        if not term.factors and grouping.varies(term.plug_in, rows.selected).any() and not is_made_from(term, exposures)
+        if not term.factors and grouping.varies(term.plug_in, rows.selected).any()
+        if not is_made_from(term, [*exposures, variable])
         if (np.ptp(grouping.means(term.plug_in, rows.selected), axis=0) > rounding_of(term.plug_in)).any()
         if not any(is_function_of(exposure, term.plug_in) for exposure in values)
     ]

@@ -167,7 +167,7 @@ def _check_nesting(special: Special) -> None:
     elif any(has_latent(part) for part in (special.x, special.se, special.trials, special.size) if part is not None):
         raise special.place.error(
             f"{special} is not supported: {special.kind}() cannot take a latent value. "
-            "For gaps in an exposure, write mi(x) + latent(x, gr=g)."
+            "For gaps in an exposure, write mi(x) + latent(x, gr=g), or centre it as I(mi(x) - latent(x, gr=g))."
         )
 
 

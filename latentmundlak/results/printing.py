@@ -29,6 +29,8 @@ def further_sections(design: Design, slots: dict[str, Slot]) -> str:
             f"target = {name} (non-linear parameter)",
             *_priors([s for s in slots.values() if s.variable is outcome and s.parameter == name]),
         ]
+    if own := [slots[outcome.prefix + name] for name in outcome.scalar_parameters if name in outcome.series_priors]:
+        lines += ["target = the series", *_priors(own)]
     modelled = [f"Modelled: the probability that {outcome.name} is {listing([outcome.coding.success])}"]
     weights = ", ".join(f"{level} by {column}" for level, column in design.sample.stages if column)
     lines += ["", f"Sampling weights: {weights}"] if weights else []

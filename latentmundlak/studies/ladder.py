@@ -125,7 +125,8 @@ def _mi(question: Question) -> Estimator:
     model = question.model(
         question.formulas(f"+ {term} {question.other_means(by_name=True)} + {intercepts}") + submodel, data
     )
-    note = "standard errors of zero count as 1% of the exposure's sd" if (errors == 0).any() else ""
+    note = "biased: mi() holds much of each row's own value, and so takes part of the within effect"
+    note += "; standard errors of zero count as 1% of the exposure's sd" if (errors == 0).any() else ""
     return Estimator(model, {question.exposure: term}, note=note)
 
 
@@ -154,5 +155,5 @@ def rung_names(rungs: Any) -> list[str]:
         if not isinstance(name, str) or name not in RUNGS:
             raise ModelError(f"There is no rung {name!r}.{near_miss(name, RUNGS)} The rungs are {listing(RUNGS, 20)}.")
     if "conditional" in names and find_spec("statsmodels") is None:
-        raise ModelError("The conditional rung needs statsmodels: pip install 'latentmundlak[conditional]'.")
+        raise ModelError("The conditional rung needs statsmodels: pip install statsmodels.")
     return list(dict.fromkeys(names))

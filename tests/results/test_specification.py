@@ -96,3 +96,31 @@ def test_draws_that_are_not_finite_have_not_converged():
     idata = model.fit(random_seed=1, progressbar=False)
     idata["posterior"]["X"][0, -1] = np.nan
     assert convergence_problems(model.read(idata)) == ["Some draws of 'X' are not finite. Fit again."]
+
+
+def test_the_full_device_leaves_the_outcomes_own_lag_alone():
+    data = series(600, 5, is_binary=True).assign(x=np.random.default_rng(1).normal(size=3000))
+    for means in ("between(gr=g)", "between(x, gr=g)"):
+        error, said = lag_fit(f"{LAG} + {FIRST} + x + {means}", data, family="bernoulli", link="probit")
+        assert abs(error) < 3 and not said
+
+
+@pytest.mark.parametrize("family", ["gaussian", "bernoulli", "cumulative"])
+def test_a_latent_mean_that_stands_in_for_group_intercepts_is_warned_of(family):
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(800), 6)
+    (mean, effect), (noise, error) = rng.normal(0, 0.8, (2, 800))[:, g], rng.normal(size=(2, len(g)))
+    cuts = {"bernoulli": [0], "cumulative": [-2, 0, 2]}.get(family)
+
+    def contextual(sd, terms=""):
+        y = noise + 2.5 * mean + sd * effect + (error if cuts is None else rng.logistic(size=len(g)))
+        y = y if cuts is None else pd.Categorical(np.digitize(y, cuts), ordered=True)
+        data = pd.DataFrame({"g": g, "x": mean + noise, "y": y})
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            model = lm.Model(f"y ~ x + latent(x, gr=g){terms}", data, family=family)
+            draws = model.fit(random_seed=1, progressbar=False).posterior["latent(x, gr=g)"]
+        return float((draws.mean() - 1.5) / draws.std()), any("Add (1|g)" in str(w.message) for w in caught)
+
+    error_in_sds, is_warned = contextual(1.5)
+    assert error_in_sds > 3 and is_warned
+    for error_in_sds, is_warned in (contextual(1.5, " + (1|g)"), contextual(0)):
+        assert abs(error_in_sds) < 3 and not is_warned

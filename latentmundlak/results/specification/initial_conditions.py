@@ -46,8 +46,8 @@ def _finding(fit: Fit, linear: Linear, term: Term, lag: Special, own: set[str]) 
         is_biased = length < _LONG_WHEN_CENTRED
         advice = (
             f"{mean} uses a mean of the very values that {term.name} predicts, which biases that coefficient "
-            f"downwards in series of {length:.0f} rows. Use no observed mean of {outcome.name}. Instead, {remedy}."
-        )
+            f"downwards in series of {length:.0f} rows. Use no observed mean of {outcome.name}."
+        ) + f" Instead, {remedy}." * (not _holds_first_values(fit, linear, lag))
     elif has_intercepts:
         is_biased = length < _LONG_BESIDE_INTERCEPTS and not _holds_first_values(fit, linear, lag)
         advice = (
