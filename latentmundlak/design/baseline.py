@@ -48,9 +48,9 @@ class Baseline:
             knots = (float(entries.min()), *_ends(times, counts, wanted).tolist(), float(exits.max()))
             if cls(knots, ()).is_told(spells).all():
                 break
-        at_risk = _weight_below(entries, weights, times) - _weight_below(exits, weights, times)
-        tied = times[(counts >= 2) & (counts >= _HEAVY_TIES * at_risk)]
-        recorded = np.unique(np.concatenate([[entries.min()], exits]))
+        tied = _heaped(spells, spells.is_event)
+        # Losses may be dated more finely than events, so only a heap of them marks a step of the events' scale.
+        recorded = np.unique(np.concatenate([[entries.min()], times, _heaped(spells, ~spells.is_event)]))
         before = recorded[np.searchsorted(recorded, tied) - 1]
         return cls(knots, tuple(zip(before.tolist(), tied.tolist(), strict=True)))
 
@@ -111,6 +111,14 @@ def _ends(times: np.ndarray, counts: np.ndarray, wanted: int) -> np.ndarray:
     least = min(_LEAST_AT_ENDS, counts.sum() / 2)
     ends = np.unique(times[np.searchsorted(np.cumsum(counts), np.clip(ranks, least, counts.sum() - least))])
     return ends[ends < times[-1]] if ends[0] < times[-1] else times[-2:-1]
+
+
+def _heaped(spells: Spells, marks: np.ndarray) -> np.ndarray:
+    """The times at which many of the marked spells end."""
+    times, places = np.unique(spells.exits[marks], return_inverse=True)
+    counts = np.bincount(places, spells.weights[marks])
+    at_risk = _weight_below(spells.entries, spells.weights, times) - _weight_below(spells.exits, spells.weights, times)
+    return np.asarray(times[(counts >= 2) & (counts >= _HEAVY_TIES * at_risk)])
 
 
 def _weight_below(values: np.ndarray, weights: np.ndarray, limits: np.ndarray) -> np.ndarray:

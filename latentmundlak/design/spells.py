@@ -95,7 +95,7 @@ def _continuations(spells: Spells, codes: np.ndarray) -> int:
     met, next_met = (
         np.searchsorted(ends, keys, "right") - np.searchsorted(ends, keys) for keys in (starts, starts + 1)
     )
-    found, pairs = int(np.minimum(counts, met).sum()), counts @ met
+    found, pairs = int(np.minimum(counts, met).sum()), float(counts @ met)
 
     def passes(chance: float) -> bool:
         return bool(pairs - chance > max(_BEYOND_CHANCE * np.sqrt(pairs), _LEAST_SHARE * len(codes), _MARGIN * pairs))
@@ -105,5 +105,5 @@ def _continuations(spells: Spells, codes: np.ndarray) -> int:
         return 0
     # Heaped times meet more often, but then as often across groups, and they do not pair off.
     entering, leaving, sizes = np.bincount(entries, minlength=len(times)), np.bincount(exits), np.bincount(codes)
-    pair_off = found >= max(_NEARLY_ALL * entering[leaving > 0].sum(), leaving[entering > 0].sum() / 2)
+    pair_off = found >= _NEARLY_ALL * entering[leaving > 0].sum() and 2 * found >= leaving[entering > 0].sum()
     return found * bool(pair_off or passes(entering @ leaving * (sizes @ (sizes - 1) / len(codes) ** 2)))

@@ -155,6 +155,16 @@ def test_no_baseline_and_no_rounding_moves_the_hazard_ratio(shape):
     assert abs(found["mean"] - 1) < 3 * found["sd"] < 0.12
 
 
+def test_losses_that_are_dated_by_the_day_leave_events_in_whole_years_their_year():
+    """Counted from the latest loss, the events were as good as exact, which gave 0.65."""
+    data = simulated(lambda e: np.ceil(2 * e))
+    leaves = np.random.default_rng(1).uniform(0, 30, len(data))
+    data = data.assign(time=np.minimum(data.time, leaves), lost=data.lost | (leaves < data.time))
+    model = cox("time | cens(lost) ~ x", data)
+    found = model.summary(model.fit(**QUICK)).loc["x"]
+    assert abs(found["mean"] - 1) < 3 * found["sd"] < 0.12
+
+
 @pytest.mark.parametrize("visits", [1, 5])
 def test_events_that_are_only_seen_at_irregular_visits(visits):
     rng = np.random.default_rng(0)
