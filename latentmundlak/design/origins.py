@@ -173,6 +173,5 @@ class Terms:
 
 def on_rows(term: Term, rows: Rows) -> Term:
     """A copy of the term whose training columns cover these rows."""
-    if len(term.plug_in) == rows.sample.size:
-        return replace(term, plug_in=rows.pick(term.plug_in))
-    return replace(term, plug_in=term.plug_in_on(rows))
+    is_whole = len(term.plug_in) == rows.sample.size
+    return replace(term, plug_in=rows.pick(term.plug_in) if is_whole else term.plug_in_on(rows), weights=rows.weights)

@@ -63,10 +63,21 @@ def grid_source(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> pd.
     if is_grid:
         counts = [name for name in _whole_numbers(design) if name in frame and name not in varied]
         held = {name: frame[name].mode().iloc[0] for name in counts}
+        if (weights := design.sample.weights) is not None:
+            free = (name for name in design.columns() if name not in varied and name not in labels)
+            held |= {name: _population_default(frame[name], weights, name in counts) for name in free}
         held |= _fitted_labels(frame[[name for name in labels if name not in varied]], keys, design.is_plain)
         for name, value in held.items():
             frame[name] = pd.Series(value, frame.index, frame[name].dtype)
     return frame
+
+
+def _population_default(column: pd.Series, weights: np.ndarray, is_whole: bool) -> Any:
+    """Bambi's default, under sampling weights."""
+    totals = pd.Series(weights).groupby(column.reset_index(drop=True), observed=True).sum()
+    if totals.sum() == 0:
+        return column.iloc[0]
+    return np.average(totals.index, weights=totals) if column.dtype.kind == "f" and not is_whole else totals.idxmax()
 
 
 def _has_fractions(values: Any) -> bool:

@@ -98,8 +98,13 @@ class Typical:
         """The grid's own earlier rows count only if it varies both the time and what is lagged."""
         if lag.time in self.varied and set(moves.value_columns(builder.sample, [lag])) & set(self.varied):
             return Intervention()
-        mean = 0.0 if lag.is_latent else np.nanmean(np.asarray(self.design.sample.special(lag)), axis=0)
-        return Intervention(terms={exact_text(lag): np.tile(mean, (builder.sample.size, 1))})
+        training = self.design.sample
+        mean = (
+            0.0
+            if lag.is_latent
+            else np.ma.average(np.ma.masked_invalid(np.asarray(training.special(lag))), 0, training.weights)
+        )
+        return Intervention(terms={exact_text(lag): np.tile(np.asarray(mean), (builder.sample.size, 1))})
 
 
 def _centre(builder: Builder, variable: Variable, group: GroupKey) -> Node:

@@ -14,7 +14,7 @@ from latentmundlak.expression.polynomials import simplified
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.intervening import moves
-from latentmundlak.results.intervening.averages import Averages, without_lag
+from latentmundlak.results.intervening.averages import Averages, row_weights, without_lag
 from latentmundlak.results.intervening.decomposition import decomposed
 from latentmundlak.results.lagged import carried_variance
 
@@ -132,7 +132,10 @@ def _residual_variance(averages: Averages, variable: Variable) -> np.ndarray:
         case "t", "identity" if ((nu := average(parameter("nu"))) > 2).all():
             return average(square(builder.residual_sd(variable))) * nu / (nu - 2)
         case "poisson" | "negativebinomial", "log":
-            mean = float(np.mean(builder.measurements(variable).primary[builder.measurements(variable).observed]))
+            measured = builder.measurements(variable)
+            mean = np.average(
+                measured.primary[measured.observed], weights=row_weights(builder, variable)[measured.observed]
+            )
             spread = average(1 / parameter("alpha")) if coding.builtin != "poisson" else np.zeros(averages.fit.size)
             return np.log1p(1 / mean + spread)
         case "gamma" | "hurdle_gamma" | "exponential", "log":

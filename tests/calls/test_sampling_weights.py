@@ -11,6 +11,7 @@ from scipy import special, stats
 
 import latentmundlak as lm
 from tests.helpers import grouped_data, log_likelihood
+from tests.invention import invented_posterior
 
 WEIGHTS = {"rows": "rw", "g": "gw"}
 FIT = {"random_seed": 1, "progressbar": False}
@@ -338,3 +339,41 @@ def test_a_series_covariate_has_the_populations_moments():
     mean, _, within, between = model.design.series[0].members[0].moments[:, 0]
     assert mean == pytest.approx(0, abs=0.15)
     assert (within, between) == pytest.approx((1.5**2, 2), rel=0.1)
+
+
+def test_a_groups_gap_counts_with_the_groups_weight():
+    data = weighted_data()
+    data["z"] = data.z.mask(data.g == 4)
+    values = {"Intercept": 0.5, "mi(z)": 0.8, "1|g_sigma": 0.6, "sigma": 1.2, "z_Intercept": 0.1, "z_sigma": 0.7}
+
+    def integral(rows, weights):
+        z = rows.z.iloc[0]
+        pointwise = stats.norm.logpdf(on_grid(rows)["y"], 0.5 + 0.8 * (MEAN if np.isnan(z) else z) + EFFECT, 1.2)
+        return integrated(weights, pointwise, np.nan_to_num(stats.norm.logpdf(z, 0.1, 0.7)))
+
+    model = lm.Model("y ~ mi(z) + (1|g)", data, sampling_weights=WEIGHTS)
+    assert log_likelihood(model, values) == pytest.approx(by_group(data, integral))
+
+
+def test_a_groups_gap_is_imputed_from_the_weighted_groups_other_values():
+    data = weighted_data([4] * 30)
+    data["z"] = data.z.mask(data.g == 4)
+    model = lm.Model("y ~ mi(z) + m + (1|g)", data, sampling_weights={"g": "gw"})
+    (term,), groups = model.design.variables["z"].main.slopes, data.drop_duplicates("g")
+    assert term.means == pytest.approx(np.average(groups.m, weights=groups.gw))
+
+
+def test_a_counts_residual_variance_is_that_at_the_populations_mean():
+    data = weighted_data([4] * 30).assign(rw=lambda data: 1 / (1 + data.k))
+    model = lm.Model("k ~ x + (1|g)", data, family="poisson", sampling_weights=WEIGHTS)
+    found = model.variances(invented_posterior(model)).loc["residual_within", "mean"]
+    assert found == pytest.approx(np.log1p(1 / np.average(data.k, weights=data.rw * data.gw)))
+
+
+def test_a_grid_holds_the_other_columns_at_the_populations_values():
+    data = weighted_data([4] * 30)
+    rarest = data.f.value_counts().idxmin()
+    data["rw"] = np.exp(data.w) * np.where(data.f == rarest, 10, 1)
+    model = lm.Model("y ~ x + w + f", data, sampling_weights="rw")
+    row = lm.interpret.predictions(model, invented_posterior(model), {"x": [0.0]}).summary.iloc[0]
+    assert (row["w"], row["f"]) == (pytest.approx(np.average(data.w, weights=data.rw)), rarest)
