@@ -13,7 +13,7 @@ _WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
 _MOST_STEPS = 30
 _LONGEST_STEP = 2.0  # of a predictor that is still travelling, in its own units
 _STEP, _LEAST_MOVED = 1e-4, 1e-5  # a finite difference is a share of the parameter, which must not be lost in rounding
-_MOST_DRIFTS = 30_000  # groups times parameters; so many groups are small, and feel the parameters little
+_MOST_DRIFTING = 2_000  # more groups tell the parameters far more closely than one does its predictor
 
 
 def with_sites(base: Density, vector: np.ndarray, given: Supply | None = None, start: Density | None = None) -> Density:
@@ -43,13 +43,13 @@ def with_sites(base: Density, vector: np.ndarray, given: Supply | None = None, s
 
 
 def _drifting(part: Part, density: Density, point: np.ndarray, supply: Supply) -> Site:
-    """Thresholds or a baseline hazard move the best predictor, which large groups tell more closely than them."""
+    """Thresholds or a baseline hazard move the best predictor, and the target follows them."""
     assert part.predictor is not None
     site, probe = density.sites[part.owner], Given("probe", part.unit)
     (node,) = substitute([part.node], {part.predictor: probe})
     positions = np.array([at for at in sorted(positions_in([node])) if abs(point[at, 0]) > _LEAST_MOVED], dtype=int)
     groups = max(normal.home.size for normal in leaves([part.predictor], StandardNormal))
-    if not 0 < len(positions) * groups <= _MOST_DRIFTS:
+    if not len(positions) or groups > _MOST_DRIFTING:
         return site
     mean, sd = _moments(density, part, Evaluator(point, supply))
     sd, steps = np.clip(sd, 1e-3, 3)[:, None], _STEP * point[positions, 0]
