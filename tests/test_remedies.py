@@ -70,11 +70,11 @@ def test_a_predictor_below_its_detection_limit_is_imputed(rng):
 
 @pytest.mark.slow
 def test_indicators_stand_for_an_unordered_exposure(rng):
-    g = np.repeat(np.arange(3000), 6)
-    shares = special.softmax(np.c_[np.zeros(3000), rng.normal(size=(3000, 2))], axis=1)[g]
+    g = np.repeat(np.arange(5000), 6)
+    shares = special.softmax(np.c_[np.zeros(5000), rng.normal(size=(5000, 2))], axis=1)[g]
     level = (rng.random((len(g), 1)) > shares.cumsum(axis=1)).sum(axis=1)
     data = pd.DataFrame({"g": g, "a": 1 * (level == 1), "b": 1 * (level == 2)})
-    data["y"] = rng.normal(data["a"] - 0.5 * data["b"] + 2 * shares[:, 1] + rng.normal(0, 0.4, 3000)[g])
+    data["y"] = rng.normal(data["a"] - 0.5 * data["b"] + 2 * shares[:, 1] + rng.normal(0, 0.4, 5000)[g])
     formula = "y ~ a + b + latent(a, gr=g, scale='response') + latent(b, gr=g, scale='response') + (1|g)"
     assert_recovers({"a": 1, "b": -0.5, "latent(a": 2, "latent(b": 0}, formula, data)
 

@@ -10,11 +10,13 @@ from latentmundlak.design.finite import member_counts
 from latentmundlak.design.groups import Grouping
 from latentmundlak.design.lags import occasions
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.design.stages import population_weights
 from latentmundlak.design.weights import effective_counts
 from latentmundlak.expression.algebra import NotLinear, linear_form
 from latentmundlak.expression.blocks import select
 from latentmundlak.expression.nodes import ONE, ZERO, Data, Dot, Node, StandardNormal, add_all, leaves, square
 from latentmundlak.expression.numeric import Evaluator, at_zero
+from latentmundlak.expression.weighting import weights_between
 from latentmundlak.formula.calls import GroupKey, Special
 from latentmundlak.graph import predictors
 from latentmundlak.results.fit import Fit
@@ -63,19 +65,26 @@ def _averages(fit: Fit, nodes: list[Node]) -> list[np.ndarray]:
             continue
         index = np.unique(np.linspace(0, node.unit.size - 1, _MOST_ELEMENTS).astype(int))
         evaluator = Evaluator(fit.vector, at_zero(fit.given), select([node], node.unit, index))
-        found.append(evaluator.on([node], node.unit)[0].mean(axis=0))
+        shares = weights_between(node.unit, None)
+        shares = shares[index] if shares is not None and shares[index].any() else None
+        found.append(np.average(evaluator.on([node], node.unit)[0], axis=0, weights=shares))
     return found
 
 
-def _share(signal: np.ndarray, noise: list[Source], told: list[Source] | None = None) -> np.ndarray:
-    """The mean over groups of signal / (signal + noise). What is `told` is a part of the noise that is signal too."""
+def _share(signal: np.ndarray, noise: list[Source], groups: np.ndarray, told: list[Source] | None = None) -> np.ndarray:
+    """The mean over groups of signal / (signal + noise). What is `told` is a part of the noise that is signal too.
+
+    `groups` says how many of the population each stands for.
+    """
     weights, variances = (np.array(part) for part in zip(*noise, *(told or ()), strict=True))
     order = np.argsort(variances.mean(axis=1) @ weights)
+    counts = groups[order]
     if len(order) > _MOST_ELEMENTS:
-        order = order[((np.arange(_MOST_ELEMENTS) + 0.5) * len(order) / _MOST_ELEMENTS).astype(int)]
-    distinct, counts = np.unique(weights[:, order], axis=1, return_counts=True)
+        evenly = (np.arange(_MOST_ELEMENTS) + 0.5) * counts.sum() / _MOST_ELEMENTS
+        order, counts = order[np.searchsorted(np.cumsum(counts), evenly)], np.ones(_MOST_ELEMENTS)
+    distinct, places = np.unique(weights[:, order], axis=1, return_inverse=True)
     lost, gained = (distinct[part].T @ variances[part] for part in (slice(len(noise)), slice(len(noise), None)))
-    return np.asarray(np.average((signal + gained) / (signal + lost), axis=0, weights=counts))
+    return np.asarray(np.average((signal + gained) / (signal + lost), axis=0, weights=np.bincount(places, counts)))
 
 
 def _overlaps(groups: np.ndarray, others: np.ndarray, weights: np.ndarray, is_nested: bool) -> np.ndarray:
@@ -165,10 +174,11 @@ def _of_latent_mean(averages: Averages, variable: Variable, group: GroupKey) -> 
         form = linear_form(shared, lambda node: isinstance(node, StandardNormal) and node.unit is unit)
     except NotLinear:
         return None
+    groups = population_weights(fit.design, group)[seen.is_met]
     fixed, others = form.pop(ONE, ZERO), seen.other_levels()
     signal, *variances = _averages(fit, [add_all(map(square, form.values())), *(v for _, v in others)])
     if (covariates := _of_covariates(averages, variable, group)) is not None:
-        variances.append(covariates / np.mean(1 / seen.sizes))
+        variances.append(covariates / np.average(1 / seen.sizes, weights=groups))
     if is_normal:
         (residual,) = _averages(fit, [square(builder.residual_sd(variable))])
     else:
@@ -185,7 +195,7 @@ def _of_latent_mean(averages: Averages, variable: Variable, group: GroupKey) -> 
         noise.append((np.bincount(seen.groups, np.square(errors[seen.seen] * seen.weights)), np.ones(fit.size)))
     is_finite = group in dict(variable.spec.sizes)
     told = [(1 / member_counts(variable, group, builder.sample)[seen.is_met], of_row)] if is_finite else []
-    return Reliability(_share(signal, noise, told), _note(fixed))
+    return Reliability(_share(signal, noise, groups, told), _note(fixed))
 
 
 def _of_covariates(averages: Averages, variable: Variable, group: GroupKey) -> np.ndarray | None:
@@ -234,7 +244,8 @@ def _of_measurement(fit: Fit, variable: Variable) -> Reliability | None:
         return None
     (signal,) = _averages(fit, [square(builder.residual_sd(variable))])
     noise = [(np.square(measured.measurement_se[measured.observed]), np.ones(fit.size))]
-    return Reliability(_share(signal, noise), _note(builder.predictor(variable, variable.parent, 0)))
+    groups = population_weights(fit.design, variable.spec.unit)[measured.observed]
+    return Reliability(_share(signal, noise, groups), _note(builder.predictor(variable, variable.parent, 0)))
 
 
 def _of_observed_mean(fit: Fit, x: np.ndarray, group: GroupKey) -> float:
@@ -248,20 +259,25 @@ def _of_observed_mean(fit: Fit, x: np.ndarray, group: GroupKey) -> float:
     for key in (key for key in keys if not sample.nests(group, key) and sample.grouping(key).size < sample.size):
         levels += [key] * (not any(sample.are_same(key, other) for other in levels))
     own, groupings = sample.grouping(group), [sample.grouping(key) for key in levels]
+    rows = population_weights(fit.design, None)
+    totals = [np.bincount(grouping.codes, rows) for grouping in groupings]
+    shares = [population_weights(fit.design, key) * (total > 0) for key, total in zip(levels, totals, strict=True)]
     # Each grouping's variance of means is a known mixture of all the groupings' variances and the rows'.
-    observed = [grouping.means(x).var(ddof=1) for grouping in groupings]
-    mixture = [
-        [*(_mean_overlap(grouping, other) for other in groupings), np.mean(1 / _sizes(grouping))]
-        for grouping in groupings
-    ]
-    inside = np.average(own.means(np.square(x - own.means(x)[own.codes])), weights=own.counts)
+    observed, mixture = [], []
+    for grouping, share in zip(groupings, shares, strict=True):
+        overlaps = [
+            _row_overlaps(grouping, other, False) if other is not grouping else np.ones(grouping.size)
+            for other in groupings
+        ]
+        observed.append(float(np.cov(grouping.means(x), aweights=share)))
+        mixture.append(np.average([*overlaps, 1 / _sizes(grouping)], axis=1, weights=share))
+    inside = np.average(np.square(x - own.means(x)[own.codes]), weights=rows)
     kept = [
-        1 - np.average(_row_overlaps(own, other, True), weights=own.counts) if other is not own else 0
+        1 - np.average(_row_overlaps(own, other, True), weights=totals[0]) if other is not own else 0
         for other in groupings
     ]
-    variances = np.linalg.lstsq(
-        [*mixture, [*kept, 1 - np.average(1 / _sizes(own), weights=own.counts)]], [*observed, inside]
-    )[0]
+    mixture.append(np.array([*kept, 1 - np.average(1 / _sizes(own), weights=totals[0])]))
+    variances = np.linalg.lstsq(np.array(mixture), np.array([*observed, inside]))[0]
     noise = np.maximum(variances[1:], 0) @ mixture[0][1:]
     return float(max(0, 1 - noise / observed[0])) if observed[0] > 0 else 0.0
 
@@ -273,7 +289,3 @@ def _sizes(grouping: Grouping) -> np.ndarray:
 
 def _row_overlaps(grouping: Grouping, other: Grouping, is_nested: bool) -> np.ndarray:
     return _overlaps(grouping.codes, other.codes, 1 / grouping.counts[grouping.codes], is_nested)
-
-
-def _mean_overlap(grouping: Grouping, other: Grouping) -> float:
-    return 1.0 if grouping is other else float(_row_overlaps(grouping, other, False).mean())

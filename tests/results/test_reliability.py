@@ -105,3 +105,18 @@ def test_autocorrelated_rows_average_out_slowly():
 def test_the_note_says_what_it_is_conditional_on(terms, note):
     data = schools(np.random.default_rng(0))[:400].assign(x=lambda d: np.sin(d.index), z=lambda d: d["school"] % 3)
     assert reliability(f"y ~ x + {SCHOOL} {terms}", data.assign(region=data["school"] // 4), {}).get("note") == note
+
+
+@pytest.mark.parametrize("term", ["latent", "between"])
+def test_the_reliability_is_that_of_the_population_of_groups(term):
+    """Groups are sampled in proportion to their size, and some are outside the domain."""
+    rng = np.random.default_rng(0)
+    sizes = rng.choice([2, 20], 12_000)
+    g = np.repeat(np.arange(len(sizes)), sizes)
+    x, chances = rng.normal(rng.normal(0, 0.5, len(sizes))[g]), sizes[g] / 25
+    data = pd.DataFrame({"g": g, "x": x, "y": rng.normal(x), "W": (g % 4 > 0) / chances})
+    data = data[rng.random(len(sizes))[g] < chances]
+    model = lm.Model(f"y ~ x + {term}(x, gr=g) + (1|g)", data, sampling_weights={"g": "W"})
+    found = model.effects(model.fit(random_seed=1, progressbar=False)).loc["reliability", "mean"]
+    truth = np.mean(0.25 / (0.25 + 1 / sizes)) if term == "latent" else 0.25 / (0.25 + np.mean(1 / sizes))
+    assert found == pytest.approx(truth, abs=0.06)
