@@ -1,5 +1,6 @@
 """Several estimators of the same effects, side by side."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from latentmundlak.design.frame import as_pandas
+from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.model import Model
 from latentmundlak.results.table import Table
@@ -162,14 +164,26 @@ def _estimators(fits: Any) -> dict[str, Estimator]:
         raise ModelError(
             f"The fit of {listing(wrong)} must be a pair (model, idata). To rank by LOO, use arviz.compare."
         )
-    samples = {
-        name: f"{fit[0].design.outcome.name} in {fit[0].design.sample.size:,} rows" for name, fit in fits.items()
-    }
-    notes = samples if len(set(samples.values())) > 1 else dict.fromkeys(fits, "")
+    notes = _differences({name: fit[0].design for name, fit in fits.items()})
     return {
         name: Estimator(fit[0], as_dict("means", fit[2] if len(fit) == 3 else None), note=notes[name])
         for name, fit in fits.items()
     }
+
+
+def _differences(designs: Mapping[str, Design]) -> dict[str, str]:
+    """What each model says of the outcome, the rows and the reference levels, where not all say the same."""
+    facts: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, design in designs.items():
+        outcome, sample = design.outcome, design.sample
+        label = f"[{outcome.coding.success}]" * (outcome.coding.shape == "binary" and outcome.coding.success != 1)
+        facts[""][name] = f"{outcome.name}{label} in {sample.size:,} rows"
+        for term in mean_predictor(design).slopes:
+            for column in (column for column in term.names() if column in sample.frame):
+                if (values := sample.column(column)).dtype == "category" and not term.special:
+                    facts[column][name] = f"{column} against {values.cat.categories[0]}"
+    differing = [own for own in facts.values() if len(set(own.values())) > 1]
+    return {name: "; ".join(own[name] for own in differing if name in own) for name in designs}
 
 
 def _exposures_and_groups(estimators: list[Estimator]) -> tuple[list[str], list[tuple[str, ...]]]:

@@ -21,6 +21,7 @@ from latentmundlak.studies.question import Question, mean_predictor
 
 _INFINITE = "The conditional estimate is infinite: a predictor orders the outcomes of all its groups."
 _LARGEST_SD = 100  # of the predictor, per sd of a column. Past it, the estimate has run off to infinity
+_MOST_ROWS, _MOST_STEPS = 500, 2_000_000  # statsmodels recurses once per row of a group, and step by step in Python
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,12 @@ def conditional_fit(model: Model, key: GroupKey) -> Fit:
 def _conditional_logit(outcomes: np.ndarray, codes: np.ndarray, columns: np.ndarray) -> Any:
     from statsmodels.discrete.conditional_models import ConditionalLogit
 
+    sizes = np.bincount(codes)
+    if sizes.max() > _MOST_ROWS or (sizes * (sizes > 50)) @ np.bincount(codes, outcomes) > _MOST_STEPS:
+        raise ModelError(
+            f"With up to {sizes.max():,} rows, the groups are too large for conditional logit. In such groups the "
+            "rung 'fixed' gives nearly the same."
+        )
     return ConditionalLogit(outcomes, columns, groups=codes).fit(method="newton", disp=False)
 
 

@@ -1,6 +1,7 @@
 """What a comparison asks: the effect of which exposure, in which groups, beside which other terms."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,9 +12,10 @@ import pandas as pd
 from latentmundlak.design.columns import Term, independent_columns
 from latentmundlak.design.full_device import without_means
 from latentmundlak.design.groups import Grouping
+from latentmundlak.design.outcome_labels import check_outcome_labels
 from latentmundlak.design.records import Design, Linear
 from latentmundlak.errors import ModelError, listing, near_miss
-from latentmundlak.formula.calls import GroupKey, exact_text
+from latentmundlak.formula.calls import GroupKey, column_names, exact_text
 from latentmundlak.formula.containers import Formulas
 from latentmundlak.model import Model
 from latentmundlak.storage.recipe import formulas_of
@@ -64,9 +66,14 @@ class Question:
         return replace(formulas, responses=(replace(outcome, text=f"{outcome.text} {addition}".rstrip()), *others))
 
     def model(self, formula: Any = None, data: pd.DataFrame | None = None) -> Model:
-        formula = self.formulas() if formula is None else formula
-        # A rung that Bambi would accept gets the same default priors as those beside it.
-        return Model(formula, self.data if data is None else data, **{"auto_scale": "data", **self.arguments})
+        """A rung that Bambi would accept gets the same default priors and reference levels as those beside it."""
+        formula, data = self.formulas() if formula is None else formula, self.data if data is None else data
+        arguments: dict[str, Any] = {"auto_scale": "data", **self.arguments}
+        model = Model(formula, data, **arguments)
+        if model.design.is_plain and (columns := _in_our_order(model.design, data)):
+            with warnings.catch_warnings(action="ignore"):  # they were just given
+                model = Model(formula, data.assign(**columns), **arguments)
+        return model
 
     @property
     def multilevel(self) -> Design:
@@ -106,6 +113,20 @@ class Question:
         while name in taken:
             name += "_"
         return name
+
+
+def _in_our_order(design: Design, data: pd.DataFrame) -> dict[str, pd.Series]:
+    """The columns to replace, since Bambi sorts unordered labels, and models an outcome's first label."""
+    outcome, labelled = design.outcome, [name for name in design.columns() if data[name].dtype == "category"]
+    check_outcome_labels(outcome, design.sample, is_plain=False)
+    unsorted = (name for name in labelled if not data[name].cat.categories.is_monotonic_increasing)
+    columns = {name: data[name].cat.as_ordered() for name in unsorted if not data[name].cat.ordered}
+    response, coding = outcome.spec.response, outcome.coding
+    is_chosen = getattr(response.term.components[0], "reference", None) is not None
+    if coding.shape == "binary" and coding.levels is not None and coding.success == coding.levels[0] and not is_chosen:
+        own = (name for name in labelled if name in column_names(response.expression))
+        columns |= {name: data[name].cat.reorder_categories(data[name].cat.categories[::-1], True) for name in own}
+    return columns
 
 
 def quoted(name: str) -> str:

@@ -7,6 +7,7 @@ import pytest
 import latentmundlak as lm
 from latentmundlak.studies import ladder
 from tests.graph.test_cox import EYES, HEART, R
+from tests.invention import invented_posterior
 
 
 def compared(formula, data, exposure, group, family, rungs=("conditional",), **options):
@@ -80,3 +81,39 @@ def test_without_statsmodels_the_extra_is_named(monkeypatch):
     monkeypatch.setattr(ladder, "find_spec", lambda name: None)
     with pytest.raises(lm.ModelError, match=r"latentmundlak\[conditional\]"):
         compared("status ~ trt", EYES, "trt", "id", "bernoulli")
+
+
+LABELLED = EYES.assign(
+    blind=pd.Categorical.from_codes(EYES["status"], ["sighted", "blind"], ordered=True),
+    arm=pd.Categorical.from_codes(EYES["trt"], ["untreated", "laser"]),
+)
+QUICK = {"draws": 300, "chains": 2, "cores": 1, "random_seed": 1}
+
+
+@pytest.mark.parametrize("terms", ["blind ~ trt", "status ~ arm", "blind['blind'] ~ arm", "C(blind) ~ trt"])
+def test_every_rung_reads_labels_alike(terms):
+    """Bambi models the first label and sorts unordered ones, which turned the signs of the rungs that it accepts."""
+    data, rungs = LABELLED.iloc[1:], ["naive", "conditional", "centred"]
+    table = compared(f"{terms} + risk + age", data, terms[-3:], "id", "bernoulli", rungs, **QUICK).table()
+    found = table.query("quantity == 'within'").set_index("estimator")["mean"]
+    assert found["conditional"] == pytest.approx(R.loc["clogit", "estimate"].iloc[0], abs=0.05)
+    assert (found < -0.5).all()
+
+
+def test_an_outcome_with_labels_in_no_order_is_refused_for_all_rungs():
+    with pytest.raises(lm.ModelError, match="either sign"):
+        compared("blind ~ trt", LABELLED.astype({"blind": str}), "trt", "id", "bernoulli")
+
+
+def test_fits_that_read_labels_differently_say_so():
+    models = (lm.Model(f"blind ~ arm{more}", LABELLED, family="bernoulli") for more in ("", " + between(risk, gr=id)"))
+    fits = {name: (model, invented_posterior(model)) for name, model in zip("ab", models, strict=True)}
+    notes = lm.compare(fits, "arm").table().query("quantity == 'within'").set_index("estimator")["note"]
+    assert "blind[sighted] in 394 rows; arm against laser" in notes["a"]
+    assert "blind[blind] in 394 rows; arm against untreated" in notes["b"]
+
+
+def test_conditional_logit_refuses_groups_that_it_would_fail_on():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(3000) % 2, "x": rng.normal(size=3000), "y": rng.integers(2, size=3000)})
+    assert "the rung 'fixed'" in compared("y ~ x", data, "x", "g", "bernoulli").table()["note"].iloc[0]
