@@ -38,7 +38,8 @@ def _row(design: Design, name: str, key: GroupKey | None, coarsest_first: list[G
     sample, weights = design.sample, population_weights(design, None)
     rows = np.flatnonzero(~sample.gaps(name) & (weights > 0))
     values, labels = _coded(sample.column(name).iloc[rows])
-    row = {"level": "rows", "rows": len(rows), "gaps": int(sample.uncut[name].isna().sum()), **labels}
+    gaps = sample.uncut[name].isna().sum() - np.sum(sample.gaps(name) & (weights == 0))
+    row = {"level": "rows", "rows": len(rows), "gaps": int(gaps), **labels}
     is_number = labels.get("categories", 2) == 2
     if not len(rows):
         return row

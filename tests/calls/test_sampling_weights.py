@@ -377,3 +377,11 @@ def test_a_grid_holds_the_other_columns_at_the_populations_values():
     model = lm.Model("y ~ x + w + f", data, sampling_weights="rw")
     row = lm.interpret.predictions(model, invented_posterior(model), {"x": [0.0]}).summary.iloc[0]
     assert (row["w"], row["f"]) == (pytest.approx(np.average(data.w, weights=data.rw)), rarest)
+
+
+def test_rows_without_weight_are_not_counted():
+    data = weighted_data([4] * 30)
+    model = lm.Model("y ~ mi(x_gaps) + (1|g)", data.assign(gw=data.gw * (data.g > 1)), sampling_weights=WEIGHTS)
+    assert model.describe().loc["x_gaps", ["rows", "gaps"]].tolist() == [111, 1]
+    note = model.report(invented_posterior(model)).to_markdown()
+    assert "112 rows in 28 groups (g); 8 more have a sampling weight of zero" in note

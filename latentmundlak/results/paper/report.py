@@ -8,6 +8,7 @@ import pandas as pd
 
 from latentmundlak.design.records import Design
 from latentmundlak.design.responses import spells_of
+from latentmundlak.design.stages import population_weights
 from latentmundlak.errors import ModelError
 from latentmundlak.priors.slots import Slot
 from latentmundlak.results.effects import PER_UNIT, Effect, mundlak_test
@@ -177,13 +178,16 @@ def _note(subject: Subject) -> Iterator[str]:
     family = outcome.coding.family.name.replace("_", " ")
     family = family.capitalize() if len(family) > 1 else family
     yield f"Outcome: {subject.label(outcome.name)} ({family} family, {link} link)."
+    counts = population_weights(fit.design, None) > 0
     groups = " and ".join(
-        f"{sample.grouping(key).size:,} groups ({subject.label(':'.join(key))})" for key in groupings_of(fit.design)
+        f"{len(np.unique(sample.grouping(key).codes[counts])):,} groups ({subject.label(':'.join(key))})"
+        for key in groupings_of(fit.design)
     )
     dropped = len(sample.uncut) - sample.size
     yield (
-        f"{sample.size:,} rows"
+        f"{counts.sum():,} rows"
         + f" in {groups}" * bool(groups)
+        + f"; {(~counts).sum():,} more have a sampling weight of zero" * (not counts.all())
         + f"; {dropped:,} with gaps were left out" * bool(dropped)
         + "."
     )
@@ -222,7 +226,8 @@ def _events(subject: Subject) -> Iterator[str]:
     outcome = subject.fit.design.outcome
     if outcome.coding.knots:
         spells, baseline = spells_of(outcome.measurements(subject.fit.design.sample)), outcome.coding.baseline
-        yield f"{spells.weights @ spells.is_event:,.0f} events."
+        counts = population_weights(subject.fit.design, outcome.spec.unit) > 0
+        yield f"{spells.weights @ (spells.is_event & counts):,.0f} events."
         yield (
             f"The baseline hazard is constant within {baseline.size} periods, and the intercept is its log from "
             f"{baseline.names[baseline.reference]}."
@@ -235,5 +240,6 @@ def _remarks(subject: Subject) -> Iterator[str]:
     for effect in subject.all_effects:
         note = effect.note.removeprefix(f"through {effect.mediator}").removeprefix("; ")
         if note and not (effect.effect == "reliability" and _is_covariate(subject, effect)):
-            remarks.setdefault(note, []).append(f"{subject.heading(effect)} ({effect.effect.replace('_', ' ')})")
+            level = f" by {subject.label(effect.group)}" * subject.has_levels(effect)
+            remarks.setdefault(note, []).append(f"{subject.heading(effect)} ({effect.effect.replace('_', ' ')}{level})")
     return (f"{', '.join(dict.fromkeys(headings))}: {note}." for note, headings in remarks.items())

@@ -107,14 +107,17 @@ class Subject:
         is_plain = all(other.response == self.fit.design.outcome.name for other in self.all_effects)
         return name if is_plain else f"{name} on {self.label(effect.response)}"
 
-    def title(self, effect: Effect) -> str:
-        """Among the effects under one heading."""
+    def has_levels(self, effect: Effect) -> bool:
+        """Whether its variable has such an effect at several levels."""
         peers = (
             other for other in self.all_effects if other.variable == effect.variable and "within" not in other.effect
         )
-        has_levels = len({other.group for other in peers}) > 1 and "within" not in effect.effect
+        return len({other.group for other in peers}) > 1 and "within" not in effect.effect
+
+    def title(self, effect: Effect) -> str:
+        """Among the effects under one heading."""
         title = effect.effect.replace("_", " ").capitalize() + f" {effect.scale}" * (effect.effect == "reliability")
-        title += f" ({self.label(effect.group)})" if has_levels else ""
+        title += f" ({self.label(effect.group)})" if self.has_levels(effect) else ""
         return f"{title}, through {self.label(effect.mediator)}" if effect.mediator else title
 
     @property
