@@ -85,7 +85,8 @@ def sampled(
     settings: Settings,
     collapse: bool | None,
     omit_offsets: bool,
-    adjust: Callable[[Plan, RawDraws], RawDraws] | None = None,
+    adjust: Callable[[Plan, RawDraws], RawDraws] | None,
+    frames: int,
 ) -> xr.DataTree:
     """`adjust` may move the parameters' draws. The groups' values follow them."""
     approach = approach_of(table, backend, settings, collapse)
@@ -99,7 +100,7 @@ def sampled(
         raw = with_pymc.sample(plan, *plan.pymc(backend.potentials, plan.density), settings)
     else:
         raw = with_pymc.sample(plan, backend.model, backend.general[1], settings)
-    return tree_of(plan, adjust(plan, raw) if adjust else raw, settings.seed, omit_offsets)
+    return tree_of(plan, adjust(plan, raw) if adjust else raw, settings.seed, omit_offsets, frames)
 
 
 def explained(table: ParameterTable, backend: Backend, method: str, collapse: bool | None) -> Table:

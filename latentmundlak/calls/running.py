@@ -45,7 +45,9 @@ def sampled(frames: Sequence[Frame], first: Backend, request: Request) -> xr.Dat
         )
         with blamed_on_frame(place, len(frames)):
             trees.append(
-                fitting.sampled(frame.table, backend, settings, request.collapse, request.omit_offsets, adjust)
+                fitting.sampled(
+                    frame.table, backend, settings, request.collapse, request.omit_offsets, adjust, len(frames)
+                )
             )
     return pooled_tree(trees, [frame.table for frame in frames])
 

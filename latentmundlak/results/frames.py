@@ -96,7 +96,12 @@ class PooledFit(Fit):
         dims, own = {new: old for old, new in _OWN_DIMS.items()}, self.idata[FRAMES_GROUP][str(place)].children
         groups = {str(name): _renamed(child.to_dataset(), dims) for name, child in own.items()}
         for name in (name for name in ("posterior", "sample_stats", self.UNADJUSTED) if name in self.idata.children):
-            shared = self.idata[name].to_dataset().sel(chain=chains).assign_coords(chain=chosen["chain"])
+            shared = self.idata[name].to_dataset()
+            places = shared.indexes["chain"].get_indexer(chains)
+            run = slice(places[0], places[-1] + 1)  # which copies no draws
+            shared = shared.isel(chain=run if (np.diff(places) == 1).all() else places).assign_coords(
+                chain=chosen["chain"]
+            )
             groups[name] = shared.assign(groups[name].sel(chosen).data_vars) if groups.get(name) else shared
         return xr.DataTree.from_dict(groups)
 

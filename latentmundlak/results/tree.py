@@ -71,27 +71,30 @@ def draws_along(array: xr.DataArray, dims: tuple[str, ...], index: np.ndarray | 
     return values.reshape(*values.shape[:-2], -1)
 
 
-def tree_of(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool) -> xr.DataTree:
-    recovery = _recovery(plan, raw, seed)
-    posterior, deferred = _posterior(plan, raw, recovery, omit_offsets)
+def tree_of(plan: Plan, raw: RawDraws, seed: int, omit_offsets: bool, frames: int = 1) -> xr.DataTree:
+    """The draws will be pooled with those of so many `frames` in all."""
+    stored = _stored_names(plan, frames * raw.vector.shape[1])
+    recovery = _recovery(plan, raw, seed, stored)
+    posterior, deferred = _posterior(plan, raw, recovery, stored, omit_offsets)
     groups = {"posterior": posterior, **raw.groups, "observed_data": observed_data(plan.table)}
     if deferred:
         groups[STATE_GROUP] = state_of(plan, recovery, map(str, posterior.data_vars), raw.chains, omit_offsets)
     if raw.warmup is not None:
-        groups["warmup_posterior"] = _posterior(plan, raw.warmup, _recovery(plan, raw.warmup, seed + 1), omit_offsets)[
-            0
-        ]
+        stored = _stored_names(plan, frames * raw.warmup.vector.shape[1])
+        recovery = _recovery(plan, raw.warmup, seed + 1, stored)
+        groups["warmup_posterior"] = _posterior(plan, raw.warmup, recovery, stored, omit_offsets)[0]
         groups |= {f"warmup_{name}": group for name, group in raw.warmup.groups.items()}
     return xr.DataTree(
         children={name: xr.DataTree(group.assign_attrs(interface_attrs())) for name, group in groups.items()}
     )
 
 
-def _is_stored(output: Output, draws: int) -> bool:
-    return output.unit is None or output.unit.size * len(output.nodes) * draws <= MOST_STORED
+def _stored_names(plan: Plan, draws: int) -> set[str]:
+    outputs = plan.outputs.values()
+    return {own.name for own in outputs if own.unit is None or own.unit.size * len(own.nodes) * draws <= MOST_STORED}
 
 
-def _recovery(plan: Plan, raw: RawDraws, seed: int) -> Recovery:
+def _recovery(plan: Plan, raw: RawDraws, seed: int, stored: set[str]) -> Recovery:
     """Integrated normals are drawn now if the fit will store or hold anything that is made from them."""
 
     def given(node: Given, index: np.ndarray) -> np.ndarray:
@@ -100,7 +103,6 @@ def _recovery(plan: Plan, raw: RawDraws, seed: int) -> Recovery:
 
     draws = raw.vector.shape[1]
     recovery = Recovery(raw.density, raw.vector, raw.normals, given, seed, draws, integrals=raw.integrals)
-    stored = {name for name, output in plan.outputs.items() if _is_stored(output, draws)}
     while recovery.integrals.units:
         kept = stored | conditioned_on(plan, stored, recovery.integrals.units)
         roots = raw.density.recovered(node for name in sorted(kept) for node in plan.outputs[name].nodes.values())
@@ -110,8 +112,9 @@ def _recovery(plan: Plan, raw: RawDraws, seed: int) -> Recovery:
     return recovery
 
 
-def _posterior(plan: Plan, raw: RawDraws, recovery: Recovery, omit_offsets: bool) -> tuple[xr.Dataset, bool]:
-    draws = raw.vector.shape[1]
+def _posterior(
+    plan: Plan, raw: RawDraws, recovery: Recovery, stored: set[str], omit_offsets: bool
+) -> tuple[xr.Dataset, bool]:
     variables = {
         name: labelled(dims, values, raw.chains) for name, (dims, values) in plan.table.reported(raw.vector).items()
     }
@@ -120,7 +123,7 @@ def _posterior(plan: Plan, raw: RawDraws, recovery: Recovery, omit_offsets: bool
     for output in plan.outputs.values():
         if output.name in raw.variables or (output.is_offset and omit_offsets):
             continue
-        if _is_stored(output, draws):
+        if output.name in stored:
             by_unit[output.unit].append(output)
         else:
             deferred = True
