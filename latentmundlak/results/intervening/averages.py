@@ -36,6 +36,7 @@ from latentmundlak.results.fit import Fit
 from latentmundlak.results.fitted_values import FittedValues
 
 _CHUNK_VALUES = 2**23  # of the group effects and latent values that are fetched at a time
+_PIECE_VALUES = 2**18  # that are handed on together, and stay in the processor's cache
 
 
 def fitted_builder(fit: Fit) -> Builder:
@@ -140,7 +141,8 @@ class Averages:
         fitted = [node for node in leaves(roots, Given) if node.unit is not None]
         step = max(1, _CHUNK_VALUES // (self.fit.size * max(len(roots), len(fitted))))
         for index in np.split(order, range(step, len(order), step)):
-            yield index, self._evaluated(roots, fitted, unit, index)
+            values, piece = self._evaluated(roots, fitted, unit, index), max(1, _PIECE_VALUES // self.fit.size)
+            yield from ((index[at : at + piece], values[:, at : at + piece]) for at in range(0, len(index), piece))
 
     def _evaluated(self, roots: list[Node], fitted: list[Given], unit: Unit, index: np.ndarray) -> np.ndarray:
         needed = select(roots, unit, np.sort(index))
