@@ -37,7 +37,8 @@ def components_of(fit: Fit) -> list[Component]:
     """The groupings count together as the between level. Where there are several, each has its own rows too."""
     groups = level_variances(fit)
     rows = groups.pop(None)
-    levels = [("within", False, [rows])] + [("between", False, list(groups.values()))] * bool(groups)
+    has_rows = fit.design.outcome.spec.level is None  # otherwise their variance is nothing but rounding
+    levels = [("within", False, [rows])] * has_rows + [("between", False, list(groups.values()))] * bool(groups)
     levels += [(":".join(key or ()), True, [level]) for key, level in groups.items() if len(groups) > 1]
     whole, found = rows.total + sum(level.total for level in groups.values()), []
     for name, is_grouping, parts in levels:
@@ -47,7 +48,7 @@ def components_of(fit: Fit) -> list[Component]:
             "residual": residual,
             "r2": 1 - np.divide(residual, total, np.ones(fit.size), where=total > 0),
         }
-        values |= {} if parts[0] is rows else {"icc": total / whole}
+        values |= {"icc": total / whole} if parts[0] is not rows and (has_rows or is_grouping) else {}
         found += [Component(kind, name, is_grouping, draws) for kind, draws in values.items()]
     return sorted(found, key=lambda component: ("icc", "r2", "variance", "residual").index(component.kind))
 

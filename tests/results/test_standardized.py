@@ -9,6 +9,7 @@ import pytest
 import latentmundlak as lm
 from latentmundlak.results.intervening import averages
 from latentmundlak.results.levels import level_variances
+from tests.helpers import grouped_data
 from tests.invention import invented_posterior
 
 REFERENCE = Path(__file__).parents[1] / "reference"
@@ -88,6 +89,13 @@ def test_an_outcome_per_group_has_all_its_variance_there():
     data = data.assign(x=rng.normal(means[data["g"]]), y=rng.normal(size=6000)[data["g"]])
     found = variances("y ~ latent(x, gr=g)", data, {"latent(x, gr=g)": 2, "x_latent|g": means, "sigma": 3})
     assert found == {None: pytest.approx((0, 0), abs=1e-9), "g": pytest.approx((4 * means.var(ddof=1), 9))}
+
+
+def test_an_outcome_per_group_has_no_shares_of_a_variance_within():
+    """They would be ratios of rounding errors."""
+    model = lm.Model("m ~ latent(x, gr=g)", grouped_data())
+    names = model.variances(invented_posterior(model)).index
+    assert list(names) == ["r2_between", "variance_between", "residual_between"]
 
 
 def test_a_binary_outcome_has_the_variance_of_its_link():

@@ -77,9 +77,9 @@ def test_what_has_no_such_estimator_says_so(formula, family, rung, message):
     assert row.status == "failed" and message in row.note and pd.isna(row.mean)
 
 
-def test_without_statsmodels_the_extra_is_named(monkeypatch):
+def test_without_statsmodels_the_package_is_named(monkeypatch):
     monkeypatch.setattr(ladder, "find_spec", lambda name: None)
-    with pytest.raises(lm.ModelError, match=r"latentmundlak\[conditional\]"):
+    with pytest.raises(lm.ModelError, match="pip install statsmodels"):
         compared("status ~ trt", EYES, "trt", "id", "bernoulli")
 
 
