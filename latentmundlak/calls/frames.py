@@ -63,13 +63,13 @@ def with_data(recipe: Recipe, data: Any) -> Recipe:
 
 
 def designs_of(recipe: Recipe, description: Description) -> list[Design]:
-    """The frames share what scale() or bs() learn from the first, so that a coefficient has one meaning."""
+    """So that a coefficient has one meaning, scale(), bs() and a baseline's periods follow the first frame."""
     recipes, designs = recipe.each(), list[Design]()
     for place, own in enumerate(recipes):
         with blamed_on_frame(place, len(recipes)):
             if len(own.data) != len(recipe.data):
                 raise _unlike(f"it has {len(own.data):,} rows, and data[0] has {len(recipe.data):,}")
-            designs.append(own.design(description))
+            designs.append(own.design(description, next(iter(designs), None)))
             if recipe.resolved is None:
                 weighting.check_design(designs[-1])
             if recipe.resolved is None and place:

@@ -1,6 +1,6 @@
 """From a description and a data frame to a design, and from a design to new data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -46,12 +46,16 @@ class Options:
     sampling_weights: Stages = ()
 
 
-def design_of(description: Description, data: Any, env: Environment, options: Options) -> Design:
-    """Checks the data, and makes every decision that the formulas leave open."""
+def design_of(
+    description: Description, data: Any, env: Environment, options: Options, first: Design | None = None
+) -> Design:
+    """Checks the data, and makes every decision that the formulas leave open. `first` is that of an earlier frame."""
     specs = variables_of(description)
     sample = _training_sample(specs, as_pandas(data), env, options, description.is_plain)
     specs = with_levels(specs, sample)
     codings = {name: coding_of(spec, sample, options.family, options.link) for name, spec in specs.items()}
+    if first is not None:
+        codings = {name: replace(own, knots=first.variables[name].coding.knots) for name, own in codings.items()}
     variables = variables_with(specs, codings, sample)
     check_special_terms(variables, sample)
     for variable in variables.values():

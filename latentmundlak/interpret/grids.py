@@ -118,6 +118,17 @@ def check_varied(design: Design, varied: Mapping[Any, Any], is_grid: bool) -> No
             )
 
 
+def check_not_recording(design: Design, varied: Mapping[Any, Any], time: Lazy | None) -> None:
+    """A survival curve reads no entry or status, so beside one it would pass for conditional on it."""
+    outcome, read = design.outcome, _names([time, *design.outcome.expressions()])
+    recorded = _names([outcome.spec.response.expression, *outcome.spec.additions.expressions()])
+    for name in (name for name in varied if time is not None and name in recorded and name not in read):
+        raise ModelError(
+            f"A survival curve does not depend on {name!r}, so leave it out. For the chance of lasting from one time "
+            "to another, divide the curve's draws at the later time by those at the earlier."
+        )
+
+
 def _uses(expressions: Iterable[Lazy | None], name: str) -> int:
     found = (part for lazy in expressions if lazy is not None for part in parts(lazy))
     return sum(isinstance(part, LazyVariable) and part.name == name for part in found)

@@ -17,7 +17,7 @@ from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import Special
 from latentmundlak.graph.observations import OBS_DIM
 from latentmundlak.interpret import literal
-from latentmundlak.interpret.grids import check_varied, grid_columns, grid_source, survival_time
+from latentmundlak.interpret.grids import check_not_recording, check_varied, grid_columns, grid_source, survival_time
 from latentmundlak.interpret.scenario import Scenario, fitted_values
 from latentmundlak.interpret.typical import Typical
 from latentmundlak.model import Model
@@ -50,6 +50,7 @@ class Proxy:
         self.typical = Typical(design, [*varied, *self.averaged_by]) if is_typical else None
         self.time = survival_time(design, given["target"], is_grid)
         check_varied(design, varied, is_grid)
+        check_not_recording(design, varied, self.time)
         self.data = grid_source(design, varied, is_grid)
         for name, term in self.terms.items():
             self.data[name] = np.resize(fitted_values(model.read(given["idata"]).frames[0], term), len(self.data))

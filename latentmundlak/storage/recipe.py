@@ -47,10 +47,10 @@ class Recipe:
     def description(self) -> Description:
         return describe(self.formulas, shadowed_specials(self.namespace))
 
-    def design(self, description: Description | None = None) -> Design:
-        """`description` saves parsing the formulas again."""
+    def design(self, description: Description | None = None, first: Design | None = None) -> Design:
+        """`description` saves parsing the formulas again. `first` is the design of the first of several frames."""
         arguments = description or self.description(), self.data, environment([self.namespace]), self.options
-        return design_from(self.resolved.structure, *arguments) if self.resolved else design_of(*arguments)
+        return design_from(self.resolved.structure, *arguments) if self.resolved else design_of(*arguments, first)
 
     def slots(self, design: Design) -> dict[str, Slot]:
         return (

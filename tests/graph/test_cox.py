@@ -203,6 +203,25 @@ def test_a_risk_difference_is_that_of_the_survival_curves(family):
     assert row["mean"] == pytest.approx(curves[0] - curves[1]) and "risk difference by 1.5" in row["scale"]
 
 
+def test_a_curve_says_where_it_starts_and_takes_no_other_entry():
+    model = cox(MUNDLAK, cohort().eval("entry = entry + 30").eval("time = time + 30"))
+    idata = invented_posterior(model)
+    with pytest.raises(lm.ModelError, match="does not depend on 'entry'"):
+        lm.interpret.predictions(model, idata, {"time": [31.5], "entry": [31.0]})
+    assert "from the earliest entry, at 30" in model.report(idata, scale="response", at={"time": 31.5}).to_markdown()
+
+
+def test_frames_with_other_times_share_the_first_ones_periods():
+    data = simulated(lambda e: e, 400)
+    frames = [data, data.assign(time=data.time * np.random.default_rng(0).uniform(0.9, 1.1, len(data)))]
+    model = cox("time | cens(lost) ~ x", frames)
+    with warnings.catch_warnings(action="ignore"):
+        pooled = model.summary(model.fit(**QUICK))
+        alone = (single := cox("time | cens(lost) ~ x", data)).summary(single.fit(**QUICK))
+    assert list(pooled.index) == list(alone.index)
+    assert abs(pooled.loc["x", "mean"] - alone.loc["x", "mean"]) < 0.3 * alone.loc["x", "sd"]
+
+
 def test_a_parametric_curve_is_scipys():
     model = lm.Model("time ~ x", cohort(), family="weibull")
     idata = invented_posterior(model, values={"Intercept": 0.2, "x": 0.5, "alpha": 2})

@@ -232,6 +232,8 @@ def _events(subject: Subject) -> Iterator[str]:
             f"The baseline hazard is constant within {baseline.size} periods, and the intercept is its log from "
             f"{baseline.names[baseline.reference]}."
         )
+        if subject.is_risk and baseline.knots[0] > 0:
+            yield f"Risks count from the earliest entry, at {baseline.knots[0]:.4g}."
 
 
 def _remarks(subject: Subject) -> Iterator[str]:
