@@ -15,7 +15,7 @@ from latentmundlak.design.defaults import add_default_submodels, add_true_means
 from latentmundlak.design.families import coding_of
 from latentmundlak.design.frame import as_pandas
 from latentmundlak.design.full_device import add_all_means
-from latentmundlak.design.identification import check_special_terms
+from latentmundlak.design.identification import check_no_repeats, check_special_terms
 from latentmundlak.design.intake import new_frame, training_frame
 from latentmundlak.design.missing import complete_rows
 from latentmundlak.design.names import check_response_names, error_at
@@ -74,6 +74,8 @@ def design_of(
     design.blocks = correlation_blocks(variables, description.rescor, sample)
     checks.check_correlated_weights(design)
     attach_series(design, series_of(design))
+    for variable in (variable for variable in variables.values() if variable.spec.mean_groups):
+        check_no_repeats(variable, sample)
     return design
 
 

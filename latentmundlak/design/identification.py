@@ -14,6 +14,8 @@ from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.formula.calls import ALL_MEANS, LISTING_KINDS, Lazy, Special
 from latentmundlak.formula.terms import LinearSpec
 
+_MOST_REPEATS, _LEAST_REPEATS = 0.4, 20  # a share of the rows, and a count
+
 
 def check_special_terms(variables: dict[str, Variable], sample: Sample) -> None:
     written = [special for variable in variables.values() for special in variable.spec.response.specials()]
@@ -145,6 +147,25 @@ def check_unit_of_exposure(variable: Variable, design: Design) -> None:
                 f"{variable.name} has one value per {grouping.name}, so its rows are not separate measurements of its "
                 f"latent mean. {remedy}."
             )
+
+
+def check_no_repeats(variable: Variable, sample: Sample) -> None:
+    """The same for a level that the formula does not name, as the persons in a family's rows by year."""
+    spec, measured = variable.spec, variable.measurements(sample)
+    if spec.unit is not None or spec.own_lag or variable.series or measured.rows.selected is not None:
+        return
+    key, rows = sample.finest_first(spec.mean_groups)[0], np.flatnonzero(measured.observed)
+    grouping = sample.grouping(key)
+    places = np.unique(measured.primary[rows], return_inverse=True)[1]
+    cells, counts = np.unique(places * grouping.size + grouping.codes[rows], return_counts=True)
+    is_own = np.bincount(cells // grouping.size)[cells // grouping.size] == 1  # a rounded value is in other groups too
+    if (repeats := (counts[is_own] - 1).sum()) > max(_MOST_REPEATS * len(rows), _LEAST_REPEATS):
+        name = variable.name
+        raise ModelError(
+            f"In {repeats:,} of {len(rows):,} rows, {name} repeats an exact value of its {grouping.name}, so the rows "
+            f"are not separate measurements of its latent mean. Write me({name}, 0, gr=id) in place of {name}, where "
+            "the column id labels the rows that share one measurement, such as a person's or a class's."
+        )
 
 
 def check_levels_differ(design: Design) -> None:

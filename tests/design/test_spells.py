@@ -109,3 +109,15 @@ def test_a_classs_binary_exposure_is_not_measured_by_each_pupil():
     with pytest.raises(lm.ModelError, match=r"Write mi\(treated, gr=g\)"):
         lm.Model("y ~ treated + latent(treated, gr=school) + (1|school) + (1|g)", data)
     lm.Model("y ~ mi(treated, gr=g) + latent(treated, gr=school) + (1|school) + (1|g)", data)
+
+
+def test_a_persons_exposure_is_not_measured_by_each_year():
+    """In rows by person and year, which name no spells."""
+    years = SPLIT["by years in the study"]
+    with pytest.raises(lm.ModelError, match=r"Write me\(x, 0, gr=id\)"):
+        lm.Model("event ~ x + latent(x, gr=g) + (1|g)", years, family="bernoulli")
+    model = lm.Model("event ~ me(x, 0, gr=id) + latent(x, gr=g) + (1|g)", years, family="bernoulli")
+    found = model.summary(model.fit(**QUICK)).loc[["x_1|g_sigma", "x_sigma"]]
+    assert (abs(found["mean"] - [0.7, 1]) < 3 * found["sd"]).all()
+    for x in (WHOLE.x.round(), WHOLE.x.clip(0.5)):
+        lm.Model("event ~ x + latent(x, gr=g) + (1|g)", WHOLE.assign(x=x), family="bernoulli")
