@@ -7,6 +7,8 @@ from scipy.special import expit, logit
 
 from latentmundlak.design.records import GroupTerm, Variable
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.stages import unit_weights
+from latentmundlak.support.sums import means_by
 
 _STEPS, _LONGEST_STEP = 12, 3.0
 _LEAST_FREE = 0.1  # of the rows, whose residuals the group effects must leave
@@ -16,8 +18,10 @@ _LEAST = 1e-4
 def dispersion_of(variable: Variable, sample: Sample) -> float:
     """From the residuals of a logistic curve with a free value for every group effect."""
     measured = variable.measurements(sample)
-    rows = np.flatnonzero(measured.observed & (measured.weights > 0))
-    shares, weights = measured.primary[rows], measured.weights[rows]
+    sampling = measured.on_unit(measured.rows.pick(unit_weights(sample, None)))
+    rows = np.flatnonzero(measured.observed & (measured.weights * sampling > 0))
+    sampling = sampling[rows] / sampling[rows].mean()
+    shares, weights = measured.primary[rows], measured.weights[rows] * sampling
     interior = float(np.average(shares * (1 - shares), weights=weights))
     if not interior:
         return 1.0
@@ -29,7 +33,7 @@ def dispersion_of(variable: Variable, sample: Sample) -> float:
     effects = [effect for linear in linears for effect in linear.effects] if variable.spec.unit is None else []
     for effect in _distinct(effects, sample):
         codes = np.unique(sample.grouping(effect.group).codes[rows], return_inverse=True)[1]
-        taken = (codes.max() + 1) * effect.term.width
+        taken = means_by(sampling, codes, int(codes.max()) + 1, weights).sum() * effect.term.width
         if free - taken >= _LEAST_FREE * weights.sum():
             values = measured.on_unit(effect.term.plug_in)[rows] - effect.term.means * effect.term.is_slope
             blocks += [sparse.csr_array((column, (np.arange(len(rows)), codes))) for column in values.T]

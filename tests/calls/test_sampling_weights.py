@@ -385,3 +385,13 @@ def test_rows_without_weight_are_not_counted():
     assert model.describe().loc["x_gaps", ["rows", "gaps"]].tolist() == [111, 1]
     note = model.report(invented_posterior(model)).to_markdown()
     assert "112 rows in 28 groups (g); 8 more have a sampling weight of zero" in note
+
+
+def test_a_shares_dispersion_is_the_populations():
+    """The shares at 0 and 1 were sampled three times as often."""
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(500), 60)
+    share = rng.binomial(6, special.expit(rng.normal(size=500)[g])) / 6
+    chances = np.where(share % 1 == 0, 1, 1 / 3)
+    data = pd.DataFrame({"g": g, "share": share, "w": 1 / chances})[rng.random(len(g)) < chances]
+    model = lm.Model("share ~ (1|g)", data, family="fractional", sampling_weights="w")
+    assert model.table.slots["dispersion"].prior.args["value"] == pytest.approx(1 / 6, rel=0.05)
