@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import latentmundlak as lm
+from latentmundlak.results import robust
 from tests.helpers import grouped_data, log_likelihood
 from tests.invention import invented_posterior
 
@@ -145,8 +146,9 @@ WITHOUT_CLOSED_FORM = {
 
 
 @pytest.mark.parametrize("integral", WITHOUT_CLOSED_FORM)
-def test_a_weight_multiplies_the_integral_that_has_no_closed_form(integral):
+def test_a_weight_multiplies_the_integral_that_has_no_closed_form(integral, monkeypatch):
     """With all but the intercept held, its pseudo-posterior and its sandwich follow from a grid."""
+    monkeypatch.setattr(robust, "jackknife_of", lambda clusters: None)
     data, (formula, values) = weighted_data([3, 4, 6, 5] * 10), WITHOUT_CLOSED_FORM[integral]
     priors = {name: f"constant({value})" for name, value in values.items()} | {"Intercept": "normal(0, 100)"}
     model = lm.Model(formula, data, priors=priors, center_predictors=False, sampling_weights=WEIGHTS)
@@ -161,7 +163,13 @@ def test_a_weight_multiplies_the_integral_that_has_no_closed_form(integral):
     assert (sampled.mean() - mean) / np.sqrt(variance) == pytest.approx(0, abs=0.06)
     assert sampled.std() == pytest.approx(np.sqrt(variance), rel=0.04)
     sandwich = variance * np.linalg.norm((logs[:, 5] - logs[:, 3]) / (grid[5] - grid[3]))
-    assert 1 < idata["posterior"]["Intercept"].std() / sandwich < 1.2  # few clusters widen it
+    # Few clusters widen it: a slope's variance is its weight times its curvature, and fitting centres the slopes.
+    curvatures = 2 * logs[:, 4] - logs[:, 3] - logs[:, 5]
+    variances = curvatures * [rows.gw.iloc[0] for rows in groups]
+    centring = np.eye(len(groups)) - curvatures[:, None] / curvatures.sum()
+    parts = np.linalg.eigvalsh(centring * variances @ centring.T) / variances.sum()
+    widening = stats.t.ppf(0.975, parts.sum() ** 2 / (parts @ parts)) / 1.96 / np.sqrt(parts.sum())
+    assert idata["posterior"]["Intercept"].std() == pytest.approx(widening * sandwich, rel=0.06)
 
 
 def survey_sandwich(x, residuals, weights, clusters, slopes=1.0):
@@ -215,9 +223,9 @@ def test_weighted_frames_add_their_spread_to_the_designs(survey):
     pooled = model.update(data=frames)
     with pytest.warns(UserWarning, match="2 frames are too few"):
         idata = pooled.fit(**FIT)
-    for clusters, robust in (("g", None), ("school", "school")):
+    for clusters, by in (("g", None), ("school", "school")):
         expected = np.sqrt(regression(data, data[clusters])[1][2, 2] + 0.1**2)
-        assert pooled.summary(idata, robust=robust).loc["z", "sd"] == pytest.approx(expected, rel=0.06)
+        assert pooled.summary(idata, robust=by).loc["z", "sd"] == pytest.approx(expected, rel=0.06)
 
 
 def test_a_weighted_logit_without_clusters_has_its_sandwich():
