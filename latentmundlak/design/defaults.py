@@ -66,7 +66,7 @@ def _true_mean(
     constant: list[Written],
     levels: list[GroupKey],
 ) -> TrueMean:
-    spells.check_covariates(variable, group, terms.variables, terms.sample)
+    spells.check_is_adjusted(variable, group, terms.variables, terms.sample)
     level = Level(terms, variable, group, [*varying, *constant], levels)
     given, wanted = level.given(origin for origin in constant if not terms[origin].by_group), level.of(varying)
     if level.members is None:

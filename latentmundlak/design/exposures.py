@@ -39,8 +39,8 @@ class _Exposure:
             self.sampled = [origin for origin in self.sampled if not submodels.is_made_from(terms[origin], known)]
             if spells.are_split(terms.variables, self.sample, unit):
                 self.sampled = [origin for origin in self.sampled if not varies(terms, origin, unit)]
-        elif self.sampled:
-            spells.check_covariates(variable, self.keys[0], terms.variables, self.sample)
+        else:
+            spells.check_is_adjusted(variable, self.keys[0], terms.variables, self.sample)
         self.design: list[Origin] = []
         self.scheduled: dict[Origin, Origin] = {}  # the part of the design whose means differ by group, and those means
         self.noisy = submodels.observed_lags(variable, terms) if unit is None else []  # they share other rows' noise

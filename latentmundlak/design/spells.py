@@ -54,14 +54,14 @@ def refuse_observed_mean(variables: dict[str, Variable], sample: Sample, group: 
         )
 
 
-def check_covariates(variable: Variable, group: GroupKey, variables: dict[str, Variable], sample: Sample) -> None:
-    """For a variable on the rows, whose latent mean would need the means of its covariates."""
+def check_is_adjusted(variable: Variable, group: GroupKey, variables: dict[str, Variable], sample: Sample) -> None:
+    """Refuses a default sub-model, which knows no trend that the baseline hides, and the covariates' means."""
     if variable.spec.unit is None and are_split(variables, sample, group):
         name, gr = variable.name, ":".join(group)
         raise ModelError(
-            f"The latent mean of {name} would use its covariates' means over spells that continue each other, which "
-            f"depend on how long each subject lasted. Write its formula, as in lm.bf('{name} ~ (1|{gr})'). If that "
-            f"holds a trend or another covariate that varies within {gr}, give latent() adjusted=True."
+            f"{name} is measured in spells that continue each other. With a trend or a covariate, its mean over them "
+            f"depends on how long each subject lasted. Write its formula with the trend, as in + lm.bf('{name} ~ "
+            f"visit + (1|{gr})'), and ask for its level net of that: latent({name}, gr={gr}, adjusted=True)."
         )
 
 

@@ -86,16 +86,25 @@ def test_splitting_leaves_the_effects_as_they_were():
     np.testing.assert_allclose((found[1]["mean"] - found[0]["mean"]) / found[0]["sd"], 0, atol=0.5)
 
 
-def test_a_fresh_measurement_in_each_spell_has_a_latent_mean_without_covariates_means():
-    data = SPLIT["by whole years"]
-    data = data.assign(x=np.random.default_rng(0).normal(data.x))
-    outcome = lm.bf(f"{TIME}x + later + latent(x, gr=id) + (1|id)")
-    for formula in (outcome, outcome + lm.bf("x ~ later + (1|id)")):
-        with pytest.raises(lm.ModelError, match="its covariates' means over spells"):
+def test_a_fresh_measurement_in_each_spell_needs_its_trend():
+    """Without it, the effects were 0.71 and -0.52."""
+    rng, visits = np.random.default_rng(0), np.arange(6)
+    trait = rng.normal(0, 0.7, (2000, 1))
+    x = rng.normal(trait + 0.2 * visits)
+    waits = rng.exponential(25 * np.exp(-0.4 * x - 0.5 * trait))
+    data = pd.DataFrame({"id": np.repeat(range(2000), 6), "entry": np.tile(visits, 2000), "x": x.ravel()})
+    data = data.assign(exit=data.entry + waits.ravel().clip(max=1), event=1 * (waits.ravel() < 1))
+    data = data[data.groupby("id").event.cumsum() == data.event]
+    outcome, trend = lm.bf(f"{TIME}x + latent(x, gr=id)"), lm.bf("x ~ entry + (1|id)")
+    for formula in (outcome, outcome + trend):
+        with pytest.raises(lm.ModelError, match="Write its formula with the trend"):
             lm.Model(formula, data, family="cox")
-    lm.Model(outcome + lm.bf("x ~ (1|id)"), data, family="cox")
-    adjusted = lm.bf(f"{TIME}x + later + latent(x, gr=id, adjusted=True) + (1|id)")
-    lm.Model(adjusted + lm.bf("x ~ later + (1|id)"), data, family="cox")
+    model = lm.Model(lm.bf(f"{TIME}x + latent(x, gr=id, adjusted=True)") + trend, data, family="cox")
+    found = model.effects(idata := model.fit(**QUICK)).loc[["within", "contextual"]]
+    assert (abs(found["mean"] - [0.4, 0.5]) < 3 * found["sd"]).all() and (found["sd"] < 0.15).all()
+    grid = {"exit": [5.0], "x": [0.0], "latent(x, gr=id, adjusted=True)": [0.2 * data.entry.mean()]}  # a trait of 0
+    curve = lm.interpret.predictions(model, idata, grid)
+    assert curve.summary["estimate"].item() == pytest.approx(np.exp(-5 / 25), abs=0.03)
 
 
 def test_the_ladder_takes_no_mean_over_spells():
