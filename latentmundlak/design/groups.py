@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.design.frame import as_levels
+from latentmundlak.design.weights import equal_if_none
 from latentmundlak.support.sums import means_by
 
 
@@ -71,6 +72,7 @@ class Grouping:
         codes = self.codes if rows is None else self.codes[rows]
         weights = self.weights if rows is None or self.weights is None else self.weights[rows]
         overall = np.average(columns, axis=0, weights=weights if weights is None or weights.any() else None)
+        weights = None if weights is None else equal_if_none(weights, codes)
         return np.asarray(overall + means_by(columns - overall, codes, self.size, weights))
 
     def varies(self, columns: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:

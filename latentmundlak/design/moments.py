@@ -8,7 +8,7 @@ from scipy import stats
 
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.stages import to_effective_size, unit_weights
-from latentmundlak.design.weights import effective_counts
+from latentmundlak.design.weights import effective_counts, equal_if_none
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.support.sums import means_by
 
@@ -25,14 +25,18 @@ class Strata:
         self.sample, self.group, self.rows, self.count = sample, group, sample.rows(rows), grouping.size
         self.codes, self._member_codes = self.rows.pick(grouping.codes), None
         self.weights = self._row_weights = None if sample.weights is None else self.rows.pick(sample.weights)
+        self._has_weight = np.bincount(self.codes, self.weights, self.count) > 0
         if members is not None:
             member_of_row = self.rows.pick(sample.grouping(members).codes)
             pairs = member_of_row * grouping.size + self.codes
             _, firsts, self._member_codes = np.unique(pairs, return_index=True, return_inverse=True)
             self.codes = self.codes[firsts]
-            if self.weights is not None:
-                is_met = np.bincount(self._member_codes, self.weights) > 0
+            if self._row_weights is not None:
+                is_met = np.bincount(self._member_codes, self._row_weights) > 0
                 self.weights = unit_weights(sample, members)[member_of_row[firsts]] * is_met
+                self._row_weights = equal_if_none(self._row_weights, self._member_codes)
+        if self.weights is not None:
+            self.weights = equal_if_none(self.weights, self.codes)
         # Under sampling weights, the likelihood makes a mean as noisy as that of so many equal members.
         self.sizes = effective_counts(self.codes, self.weights, self.count)
 
@@ -40,7 +44,7 @@ class Strata:
     def group_weights(self) -> np.ndarray:
         """They add up to the effective number of the groups that have members."""
         return to_effective_size(
-            unit_weights(self.sample, self.group) * (self.sizes > 0), np.zeros(self.count, np.intp)
+            unit_weights(self.sample, self.group) * self._has_weight, np.zeros(self.count, np.intp)
         )
 
     def of_members(self, columns: np.ndarray) -> np.ndarray:
@@ -93,7 +97,7 @@ class Moments:
 
     def __init__(self, strata: Strata, columns: np.ndarray, spent: int = 0) -> None:
         members = strata.of_members(columns)
-        self.strata, self.all_means, self.is_seen = strata, strata.means(members), strata.sizes > 0
+        self.strata, self.all_means, self.is_seen = strata, strata.means(members), strata.group_weights > 0
         self.means, self.sizes = self.all_means[self.is_seen], strata.sizes[self.is_seen]
         self.weights = strata.group_weights[self.is_seen]
         self.count = float(self.weights.sum())

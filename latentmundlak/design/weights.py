@@ -64,6 +64,11 @@ def total_weights(stages: Stages, frame: pd.DataFrame, is_new: bool) -> np.ndarr
     return np.asarray(total / total.mean())
 
 
+def equal_if_none(weights: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """For means within groups: one that has no weight in the fit still has its own mean in a prediction."""
+    return np.where(np.bincount(codes, weights)[codes] > 0, weights, 1.0)
+
+
 def effective_counts(codes: np.ndarray, weights: np.ndarray | None, size: int) -> np.ndarray:
     """Kish's size of each group: so many equal weights would make its mean as precise."""
     totals = np.bincount(codes, weights, size)

@@ -403,3 +403,16 @@ def test_a_shares_dispersion_is_the_populations():
     data = pd.DataFrame({"g": g, "share": share, "w": 1 / chances})[rng.random(len(g)) < chances]
     model = lm.Model("share ~ (1|g)", data, family="fractional", sampling_weights="w")
     assert model.table.slots["dispersion"].prior.args["value"] == pytest.approx(1 / 6, rel=0.05)
+
+
+def test_a_group_without_weight_keeps_its_own_means():
+    """They enter its predictions, and nothing else."""
+    data = with_a_covariate(500, 20, np.random.default_rng(0))
+    data = data.assign(w=data.w + 100, W=data.W * (data.g >= 50))
+    formula = lm.bf("y ~ x + between(w, gr=g) + latent(x, gr=g) + (1|g)") + lm.bf("x ~ w + (1|g)")
+    whole, domain = (lm.Model(formula, rows, sampling_weights={"g": "W"}).design for rows in (data, data[data.W > 0]))
+    means, groups = data.groupby("g").w.transform("mean"), data.drop_duplicates("g")
+    np.testing.assert_allclose(whole.outcome.main.slopes[1].plug_in[:, 0], means)
+    found, expected = (design.variables["x"].true_means["g",].means.values[:, 0] for design in (whole, domain))
+    np.testing.assert_allclose(found[groups.W > 0], expected)
+    assert np.abs(found - 100 - groups.true_mean)[groups.W == 0].mean() < 0.4
