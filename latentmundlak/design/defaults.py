@@ -87,7 +87,7 @@ def _true_mean(
 
 def _has_latent_mean(term: Term, group: GroupKey, terms: Terms) -> bool:
     other = terms.variables.get(str(term.expressions[0])) if len(term.expressions) == 1 else None
-    return other is not None and any(terms.sample.nests(group, key) for key in other.spec.centred_groups)
+    return other is not None and any(terms.sample.nests(group, key) for key in other.column_mean_groups)
 
 
 def _add_latent_parts(variable: Variable, origin: Written, group: GroupKey, terms: Terms) -> bool:

@@ -133,6 +133,11 @@ class Variable:
         values = np.where(measured.observed, values, np.nan)
         return values if self.spec.unit is None else values[sample.grouping(self.spec.unit).codes]
 
+    @property
+    def column_mean_groups(self) -> tuple[GroupKey, ...]:
+        """Where its latent mean can stand for the true mean of its column."""
+        return self.spec.centred_groups if self.coding.predicts_mean and self.coding.shape != "trials" else ()
+
     def mean_name(self, group: GroupKey) -> str:
         return f"{self._latent_name}|{':'.join(group)}"
 

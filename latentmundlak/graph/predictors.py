@@ -271,12 +271,10 @@ class _Site:
     def _latent_mean_of(self, lazy: Lazy) -> Node | None:
         """The latent mean of another variable's column, in the column's own units."""
         is_name = isinstance(lazy, LazyVariable) or not specials(lazy)
-        other = self.builder.design.variables.get(str(lazy)) if self.at and is_name else None
-        if other is None or other is self.variable or not other.coding.predicts_mean or other.coding.shape == "trials":
+        other = self.builder.design.variables.get(str(lazy)) if is_name else None
+        if other is None or other is self.variable or self.at is None:
             return None
-        groups = [
-            group for group in other.spec.centred_groups if self.at and self.builder.units.lies_in(self.at, group)
-        ]
+        groups = [group for group in other.column_mean_groups if self.builder.units.lies_in(self.at, group)]
         return (
             self.builder.latent_mean(other, self.builder.sample.finest_first(groups)[0], "response") if groups else None
         )
