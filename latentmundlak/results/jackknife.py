@@ -9,7 +9,7 @@ from scipy import stats
 
 from latentmundlak.design.records import Design
 from latentmundlak.design.stages import (
-    Level,
+    GroupsOrRows,
     level_weights,
     lies_in,
     parent_codes,
@@ -46,7 +46,7 @@ class Jackknife:
 class _Stage:
     """A level whose elements have unequal weights within groups that have unknowns."""
 
-    level: Level
+    level: GroupsOrRows
     parent: GroupKey
     codes: np.ndarray
     weights: np.ndarray

@@ -16,7 +16,7 @@ from latentmundlak.expression.nodes import StandardNormal, leaves
 from latentmundlak.graph.parameters import ParameterTable
 from latentmundlak.sampling.draws import RawDraws, require_memory_for_draws
 from latentmundlak.sampling.proposal import NotNormal, Proposal, fitted, with_axes
-from latentmundlak.sampling.ridges import Frame, check_tails, straightened
+from latentmundlak.sampling.ridges import Ridges, check_tails, straightened
 from latentmundlak.sampling.rules import (
     CHECKED_POINTS,
     FEW_GROUPS,
@@ -73,7 +73,7 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
     generator, kept = np.random.default_rng([settings.seed, 1]), settings.chains * settings.draws
     with progress_bar(settings.progressbar) as progress:
         task = progress.add_task("Proposals", total=_PILOT + kept)
-        rule, frame, proposal = _prepared(table, rules, generator)
+        rule, ridges, proposal = _prepared(table, rules, generator)
         # Under sampling weights, NUTS would have to work on the integrals too.
         budget = _budget(rule.target if weighted_normals(joint.density) else joint, settings)
         least = math.ceil(_LEAST_PROPOSALS / kept)
@@ -84,7 +84,7 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
         thinning, wanted = 0, _PILOT
         while len(weights) < wanted:
             straight, logs = proposal.draw(generator, min(wanted - len(weights), _AT_ONCE))
-            new = frame(straight)
+            new = ridges(straight)
             found = rule.values(new, partial(progress.advance, task))
             if not (found < np.inf).all():  # NaN too: one node outside a family's range spoils a whole integral
                 raise NotNormal("the density is undefined at some proposals")
@@ -106,7 +106,7 @@ def sample(table: ParameterTable, rules: Rules, joint: Target, settings: Setting
     return rule.target.raw_draws(table, draws[:count], draws[count:], statistics, attrs, rule.lattice)
 
 
-def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generator) -> tuple[Rule, Frame, Proposal]:
+def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generator) -> tuple[Rule, Ridges, Proposal]:
     """The rule is chosen where the posterior lies, which in turn depends a little on the rule."""
     first = rules.first
     if rules.units and _by_vagueness(table, first)[1] and first.values.work > _LEAST_RESETTLED:
@@ -115,30 +115,30 @@ def _prepared(table: ParameterTable, rules: Rules, generator: np.random.Generato
     (order, vague), mix = _by_vagueness(table, first), first.coordinates.mix(np.eye(first.free))
     # Turned so that each parameter, in this order, adds one entry to those before it.
     root = np.linalg.qr(mix[order].T)[0]
-    frame = straightened(root, first.size, first.gradients, min(vague, _MOST_CURVES))
+    ridges = straightened(root, first.size, first.gradients, min(vague, _MOST_CURVES))
     start = Proposal.normal(np.zeros(first.size), np.eye(first.size), min(first.free, _MOST_SHAPED))
-    proposal = fitted(start, frame.pulled(first.gradients))
+    proposal = fitted(start, ridges.pulled(first.gradients))
 
     def wide_draws() -> np.ndarray:
         """A margin for the tails, of which so few draws see little."""
-        return frame(replace(proposal, root=1.25 * proposal.root).draw(generator, CHECKED_POINTS)[0])
+        return ridges(replace(proposal, root=1.25 * proposal.root).draw(generator, CHECKED_POINTS)[0])
 
     for _ in range(_MOST_RULES):
-        rule = rules.at(wide_draws(), frame(proposal.centre[:, None])[:, 0])
+        rule = rules.at(wide_draws(), ridges(proposal.centre[:, None])[:, 0])
         if rule.correction or rule.target is not first:
-            proposal = fitted(proposal, frame.pulled(rule.gradients))
+            proposal = fitted(proposal, ridges.pulled(rule.gradients))
         if rule.error(wide_draws()) < MOST_ERROR:
             break
     else:
         raise NotNormal("the groups' integrals change too much over the posterior")
-    proposal = with_axes(proposal, lambda straight: rule.values(frame(straight)))
+    proposal = with_axes(proposal, lambda straight: rule.values(ridges(straight)))
     if vague:
         check_tails(
             proposal,
-            frame.pulled(rule.gradients),
+            ridges.pulled(rule.gradients),
             np.pad(mix[order[:vague]] @ root, [(0, 0), (0, first.size - first.free)]),
         )
-    return rule, frame, proposal
+    return rule, ridges, proposal
 
 
 def _by_vagueness(table: ParameterTable, target: Target) -> tuple[np.ndarray, int]:

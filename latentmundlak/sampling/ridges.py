@@ -13,7 +13,7 @@ _SEARCHED, _SEARCH_STEPS, _MOST_WEIGHT = np.array([-14, -9, -6, -4, -3, 3, 5, 14
 
 
 @dataclass(frozen=True)
-class Frame:
+class Ridges:
     """A point is root @ (y + a curve of each of y's first entries). A curve moves only the entries after its own."""
 
     root: np.ndarray  # of the leading entries; the others stay as they are
@@ -27,7 +27,7 @@ class Frame:
     def pulled(self, gradients: AtPoints) -> AtPoints:
         """The gradients in y. The Jacobian is constant."""
 
-        def in_frame(straight: np.ndarray) -> np.ndarray:
+        def along_ridges(straight: np.ndarray) -> np.ndarray:
             found = gradients(self(straight))
             found[: len(self.root)] = self.root.T @ found[: len(self.root)]
             slopes = found[:-1].copy() if self.curves else found[:-1]
@@ -35,14 +35,14 @@ class Frame:
                 found[axis] += (curve(own, 1) * slopes).sum(axis=0) * (np.abs(own) < KNOTS[-1])
             return found
 
-        return in_frame
+        return along_ridges
 
 
-def straightened(root: np.ndarray, size: int, gradients: AtPoints, count: int) -> Frame:
+def straightened(root: np.ndarray, size: int, gradients: AtPoints, count: int) -> Ridges:
     """With the highest density given each of the first `count` entries lying on that entry's axis."""
     if not count:
-        return Frame(root)
-    axes, pulled = np.tile(np.arange(count), 2), Frame(root).pulled(gradients)
+        return Ridges(root)
+    axes, pulled = np.tile(np.arange(count), 2), Ridges(root).pulled(gradients)
     is_later, outwards = np.arange(size)[:, None] > axes, np.repeat([-1, 1], count) * np.eye(size, count)[:, axes]
     found: list[np.ndarray] = []
     start, knots = np.zeros((size, 2 * count)), KNOTS[KNOTS >= 0]
@@ -53,7 +53,7 @@ def straightened(root: np.ndarray, size: int, gradients: AtPoints, count: int) -
         found.append(start := points * is_later)
     bends = np.array(found) - found[0]
     paths = (np.concatenate([bends[:0:-1, :, axis], bends[:, :, count + axis]]).T for axis in range(count))
-    return Frame(root, tuple(CubicSpline(KNOTS, path, axis=1) for path in paths))
+    return Ridges(root, tuple(CubicSpline(KNOTS, path, axis=1) for path in paths))
 
 
 def check_tails(proposal: Proposal, gradients: AtPoints, quantities: np.ndarray) -> None:
@@ -64,7 +64,7 @@ def check_tails(proposal: Proposal, gradients: AtPoints, quantities: np.ndarray)
     """
     directions = (quantities @ proposal.root).T
     directions = np.repeat(directions / np.linalg.norm(directions, axis=0), len(_SEARCHED), axis=1)
-    whitened = Frame(proposal.root).pulled(lambda offsets: gradients(proposal.centre[:, None] + offsets))
+    whitened = Ridges(proposal.root).pulled(lambda offsets: gradients(proposal.centre[:, None] + offsets))
     sds, centre = np.tile(_SEARCHED, len(quantities)), np.zeros((len(directions), 1))
     points, heights = _climbed(
         directions * sds,

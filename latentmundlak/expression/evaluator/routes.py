@@ -81,7 +81,7 @@ class Setting(Node):
         self.values = in_lanes(np.zeros(unit.size))
 
 
-class Move(Node):
+class Transfer(Node):
     """Values on their way along a route."""
 
     def __init__(self, args: tuple[Node, ...], route: Route) -> None:
@@ -89,11 +89,11 @@ class Move(Node):
         self.route = route
 
 
-class Take(Move):
+class Take(Transfer):
     pass
 
 
-class Put(Move):
+class Put(Transfer):
     pass
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from latentmundlak.expression.evaluator.emit import LANES
 from latentmundlak.expression.evaluator.instructions import BLOCK
-from latentmundlak.expression.evaluator.routes import Collect, Move, Put, Route, Setting, Take, in_lanes
+from latentmundlak.expression.evaluator.routes import Collect, Put, Route, Setting, Take, Transfer, in_lanes
 from latentmundlak.expression.nodes import Data, Elementwise, Node, Unit, walk
 
 _GROUPS = BLOCK // LANES  # to a chunk
@@ -90,7 +90,7 @@ def in_sweeps(output: Node, top: Unit) -> Node:
         if isinstance(node, Collect):
             puts = (swept(put, node.unit) if put.unit in owners else outside[put] for put in node.puts)
             outside[node] = Collect(tuple(put for put in puts if isinstance(put, Put)), node.unit)
-        elif isinstance(node, Move):
+        elif isinstance(node, Transfer):
             outside[node] = type(node)(tuple(outside[arg] for arg in node.args), node.route)
         else:
             outside[node] = (

@@ -19,7 +19,7 @@ from latentmundlak.expression.evaluator.instructions import (
     WORDS,
 )
 from latentmundlak.expression.evaluator.machine import machine
-from latentmundlak.expression.evaluator.routes import Collect, Move, Put, Route, Setting, Take, in_lanes, padded
+from latentmundlak.expression.evaluator.routes import Collect, Put, Route, Setting, Take, Transfer, in_lanes, padded
 from latentmundlak.expression.evaluator.sweeps import Chunks
 from latentmundlak.expression.nodes import ONE, Elementwise, Known, Node, Unit, constant, walk
 
@@ -69,7 +69,7 @@ def _for_machine(output: Node, is_wide: bool) -> Node:
             new[node] = Elementwise("add", (Elementwise("maximum", args, unit), rest), unit)
         elif isinstance(node, Put) and node.route.places is None:
             new[node] = Put(args[0].args if sides else (*args, ONE), node.route)
-        elif isinstance(node, Move):
+        elif isinstance(node, Transfer):
             new[node] = type(node)(args, node.route)
         elif _is_product(node) and isinstance(put := args[0], Put):
             new[node] = Elementwise("log product", (Collect((_Times(put.args[0].args, put.route),), unit),), unit)
