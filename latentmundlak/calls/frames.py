@@ -11,7 +11,7 @@ import xarray as xr
 
 from latentmundlak.calls import weighting
 from latentmundlak.compat.aliases import check_distinct
-from latentmundlak.design.frame import as_pandas
+from latentmundlak.design.reading.frame import as_pandas
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.description import Description

@@ -8,7 +8,7 @@ from formulae.matrices import ResponseMatrix
 
 from latentmundlak.compat import adapter
 from latentmundlak.design.columns import Term
-from latentmundlak.design.recording import bare
+from latentmundlak.design.measured.recording import bare
 from latentmundlak.design.records import GroupTerm, Linear
 from latentmundlak.design.sample import Rows
 from latentmundlak.formula.evaluation import Call

@@ -11,25 +11,25 @@ from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design import checks
 from latentmundlak.design.correlations import correlation_blocks
-from latentmundlak.design.defaults import add_default_submodels, add_true_means
-from latentmundlak.design.families import coding_of
-from latentmundlak.design.frame import as_pandas
-from latentmundlak.design.full_device import add_all_means
+from latentmundlak.design.dynamics.series import attach_series, series_of
+from latentmundlak.design.dynamics.series_checks import check_series_terms, check_traits
 from latentmundlak.design.identification import check_no_repeats, check_special_terms
-from latentmundlak.design.intake import new_frame, training_frame
-from latentmundlak.design.missing import complete_rows
-from latentmundlak.design.names import check_response_names, error_at
+from latentmundlak.design.measured.families import coding_of
+from latentmundlak.design.measured.own_levels import with_levels
+from latentmundlak.design.measured.responses import Coding
+from latentmundlak.design.measured.spells import check_spells
 from latentmundlak.design.origins import Terms
-from latentmundlak.design.own_levels import with_levels
 from latentmundlak.design.parameter_names import separate_names
 from latentmundlak.design.plug_ins import plug_in
 from latentmundlak.design.predictors import add_written_predictors
+from latentmundlak.design.reading.frame import as_pandas
+from latentmundlak.design.reading.intake import new_frame, training_frame
+from latentmundlak.design.reading.missing import complete_rows
+from latentmundlak.design.reading.names import check_response_names, error_at
 from latentmundlak.design.records import Design, Variable
-from latentmundlak.design.responses import Coding
 from latentmundlak.design.sample import Sample
-from latentmundlak.design.series import attach_series, series_of
-from latentmundlak.design.series_checks import check_series_terms, check_traits
-from latentmundlak.design.spells import check_spells
+from latentmundlak.design.true_means.defaults import add_default_submodels, add_true_means
+from latentmundlak.design.true_means.full_device import add_all_means
 from latentmundlak.design.weights import Stages
 from latentmundlak.formula.calls import specials
 from latentmundlak.formula.description import Description

@@ -4,11 +4,11 @@ import numpy as np
 
 from latentmundlak.design.collinearity import check_collinearity, check_varies
 from latentmundlak.design.identification import check_latent_mean, check_levels_differ, check_unit_of_exposure
-from latentmundlak.design.names import error_at
-from latentmundlak.design.outcome_labels import check_outcome_labels
-from latentmundlak.design.recording_checks import check_recording
+from latentmundlak.design.measured.outcome_labels import check_outcome_labels
+from latentmundlak.design.measured.recording_checks import check_recording
+from latentmundlak.design.measured.responses import SUPPORT
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.records import Design, Linear, Variable
-from latentmundlak.design.responses import SUPPORT
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.submodels import dependants, specials_about, uses
 from latentmundlak.errors import ModelError, listing, warn

@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentmundlak.design.columns import Term, independent_in_terms
-from latentmundlak.design.names import error_at
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.formula.calls import specials

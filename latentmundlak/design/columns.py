@@ -15,7 +15,7 @@ from formulae.terms.call_resolver import LazyCall, LazyVariable
 from formulae.utils import get_interaction_matrix
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.names import check_no_r_vector, error_at
+from latentmundlak.design.reading.names import check_no_r_vector, error_at
 from latentmundlak.design.sample import Rows, Sample, blamed_on, codes_among
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, has_latent, literal, parts, specials

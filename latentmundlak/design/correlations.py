@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from latentmundlak.design.names import error_at
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.records import Block, GroupTerm, Linear, Member, Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.submodels import dependants, uses

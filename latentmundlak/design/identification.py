@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 from formulae.terms.call_resolver import LazyOperator
 
-from latentmundlak.design.finite import check_size
-from latentmundlak.design.groups import Grouping, rounding_of
-from latentmundlak.design.own_levels import belong_to
+from latentmundlak.design.measured.own_levels import belong_to
+from latentmundlak.design.reading.groups import Grouping, rounding_of
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.sample import Sample
+from latentmundlak.design.true_means.finite import check_size
 from latentmundlak.errors import ModelError, listing, warn
 from latentmundlak.formula.calls import ALL_MEANS, LISTING_KINDS, Lazy, Special
 from latentmundlak.formula.terms import LinearSpec

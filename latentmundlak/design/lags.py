@@ -8,8 +8,8 @@ from typing import Protocol, Self
 import numpy as np
 import pandas as pd
 
-from latentmundlak.design.names import error_at
-from latentmundlak.design.occasions import check_one_row_each, events_of
+from latentmundlak.design.reading.names import error_at
+from latentmundlak.design.reading.occasions import check_one_row_each, events_of
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import Lazy, Special, column_names, exact_text
 from latentmundlak.spec.series import Clock

@@ -9,9 +9,9 @@ import numpy as np
 from formulae import terms as formulae_terms
 
 from latentmundlak.design.columns import ByGroup, Term, evaluate_terms, intercept
-from latentmundlak.design.moments import Strata, chance_shares
 from latentmundlak.design.records import GroupTerm, Linear, Variable
 from latentmundlak.design.sample import Rows, Sample
+from latentmundlak.design.true_means.moments import Strata, chance_shares
 from latentmundlak.formula.calls import Lazy, Special, exact_text, parts
 from latentmundlak.formula.syntax import Place
 from latentmundlak.formula.terms import single_term

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import special as scipy_special
 
-from latentmundlak.design.groups import Grouping
 from latentmundlak.design.lags import no_single_step
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.design.records import Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import TRAITS, Special

@@ -9,7 +9,7 @@ import numpy as np
 from bambi import Prior
 
 from latentmundlak.design.columns import Term
-from latentmundlak.design.responses import Coding, Measurements, measurements_of
+from latentmundlak.design.measured.responses import Coding, Measurements, measurements_of
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.weights import stage_columns
 from latentmundlak.formula.calls import GroupKey, Lazy

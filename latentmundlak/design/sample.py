@@ -11,10 +11,10 @@ import pandas as pd
 from formulae.environment import Environment
 from formulae.terms.call_resolver import LazyVariable
 
-from latentmundlak.design.frame import as_levels, as_numbers
-from latentmundlak.design.groups import Grouping
 from latentmundlak.design.lags import first_values, previous_values
-from latentmundlak.design.names import check_no_r_vector, error_at
+from latentmundlak.design.reading.frame import as_levels, as_numbers
+from latentmundlak.design.reading.groups import Grouping
+from latentmundlak.design.reading.names import check_no_r_vector, error_at
 from latentmundlak.design.weights import Stages, total_weights
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import GroupKey, Lazy, Special, column_names, exact_text

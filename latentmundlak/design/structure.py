@@ -12,15 +12,15 @@ from formulae.transforms import BSpline, Center, Polynomial, Scale
 
 from latentmundlak.compat import adapter
 from latentmundlak.design.assemble import Options, named_design, sample_of, variables_with
-from latentmundlak.design.intake import cleaned_columns
-from latentmundlak.design.names import function_of
+from latentmundlak.design.dynamics.series import attach_series
+from latentmundlak.design.measured.own_levels import at_level
+from latentmundlak.design.measured.responses import Coding
 from latentmundlak.design.origins import Terms
-from latentmundlak.design.own_levels import at_level
 from latentmundlak.design.predictors import add_written_predictors
+from latentmundlak.design.reading.intake import cleaned_columns
+from latentmundlak.design.reading.names import function_of
 from latentmundlak.design.records import Block, Design, GroupTerm, Member, Variable
-from latentmundlak.design.responses import Coding
 from latentmundlak.design.sample import Sample
-from latentmundlak.design.series import attach_series
 from latentmundlak.design.weights import Stages
 from latentmundlak.formula.calls import parts
 from latentmundlak.formula.description import Description

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentmundlak.design.frame import as_numbers, cleaned
+from latentmundlak.design.reading.frame import as_numbers, cleaned
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.support.arguments import require
 

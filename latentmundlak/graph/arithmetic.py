@@ -8,7 +8,7 @@ from formulae.terms.call_resolver import LazyCall, LazyOperator, LazyValue, Lazy
 from formulae.transforms import TRANSFORMS, Center, Scale
 from scipy import special as scipy_special
 
-from latentmundlak.design.names import error_at, function_of
+from latentmundlak.design.reading.names import error_at, function_of
 from latentmundlak.design.sample import Rows
 from latentmundlak.expression.nodes import ELEMENTWISE, Node, apply, constant, data, log
 from latentmundlak.formula.calls import Lazy, Special, parts

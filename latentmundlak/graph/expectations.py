@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from latentmundlak.design.measured.responses import trials_of
 from latentmundlak.design.records import Variable
-from latentmundlak.design.responses import trials_of
 from latentmundlak.expression.nodes import Node, add_all, apply, data, square
 from latentmundlak.graph.builder import Builder
 

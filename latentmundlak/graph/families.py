@@ -12,8 +12,8 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.limits import UNLIMITED, Range
-from latentmundlak.design.responses import Coding
+from latentmundlak.design.measured.limits import UNLIMITED, Range
+from latentmundlak.design.measured.responses import Coding
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.nodes import ONE, ZERO, Data, Dot, Foreign, Node, apply, data, log, sqrt, square
 from latentmundlak.graph.hazards import drawn_times

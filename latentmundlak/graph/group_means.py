@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from latentmundlak.design.finite import member_counts
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.design.stages import population_weights
+from latentmundlak.design.true_means.finite import member_counts
 from latentmundlak.expression.algebra import group_sum
 from latentmundlak.expression.nodes import ONE, ZERO, Node, StandardNormal, Unit, add_all, data, dot, sqrt, square
 from latentmundlak.expression.pooling import pooled_squares

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmundlak.design.baseline import Baseline
-from latentmundlak.design.limits import Range
+from latentmundlak.design.measured.baseline import Baseline
+from latentmundlak.design.measured.limits import Range
 from latentmundlak.expression.nodes import (
     ZERO,
     Dot,

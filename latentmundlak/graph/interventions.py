@@ -9,9 +9,9 @@ import pandas as pd
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.columns import Term
-from latentmundlak.design.groups import Grouping
+from latentmundlak.design.measured.responses import Measurements
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.design.records import GroupTerm, Variable
-from latentmundlak.design.responses import Measurements
 from latentmundlak.design.sample import Sample
 from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.nodes import Node

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from latentmundlak.design.limits import bounds_of, censored_range, support_of
-from latentmundlak.design.recording import EXACT
+from latentmundlak.design.measured.limits import bounds_of, censored_range, support_of
+from latentmundlak.design.measured.recording import EXACT
+from latentmundlak.design.measured.responses import Measurements
 from latentmundlak.design.records import Variable
-from latentmundlak.design.responses import Measurements
 from latentmundlak.design.stages import repeats_of
 from latentmundlak.expression.nodes import (
     ZERO,

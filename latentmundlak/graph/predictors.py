@@ -10,7 +10,7 @@ import numpy as np
 from formulae.terms.call_resolver import LazyVariable
 
 from latentmundlak.design.columns import LatentFactor, Term
-from latentmundlak.design.names import error_at
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.design.stages import population_weights
 from latentmundlak.errors import ModelError

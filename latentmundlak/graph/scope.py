@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Concatenate
 
+from latentmundlak.design.measured.responses import Measurements
 from latentmundlak.design.records import Block, GroupTerm, Member, Variable
-from latentmundlak.design.responses import Measurements
 from latentmundlak.design.sample import Sample
 from latentmundlak.design.stages import LevelWeights
 from latentmundlak.expression.nodes import (

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from latentmundlak.design.dynamics.series_checks import place_in
 from latentmundlak.design.records import Variable
-from latentmundlak.design.series_checks import place_in
 from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.nodes import (
     ONE,

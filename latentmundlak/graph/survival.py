@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from latentmundlak.design.limits import Range
-from latentmundlak.design.recording import bare
+from latentmundlak.design.measured.limits import Range
+from latentmundlak.design.measured.recording import bare
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.nodes import Node, apply

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from latentmundlak.design.limits import Range
-from latentmundlak.design.recording import EXACT
-from latentmundlak.design.responses import Coding
+from latentmundlak.design.measured.limits import Range
+from latentmundlak.design.measured.recording import EXACT
+from latentmundlak.design.measured.responses import Coding
 from latentmundlak.expression.nodes import ONE, ZERO, Data, Node, Unit, apply, data, indicator, log, square, values_of
 from latentmundlak.graph.families import EXACT_TAILS, Distribution, Parameters, log_density, weibull_log_hazard
 from latentmundlak.graph.hazards import Hazards

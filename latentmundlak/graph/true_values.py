@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmundlak.design.limits import Range, bounds_of, censored_range, support_of
-from latentmundlak.design.recording import bare
+from latentmundlak.design.measured.limits import Range, bounds_of, censored_range, support_of
+from latentmundlak.design.measured.recording import bare
+from latentmundlak.design.measured.responses import SUPPORT, Measurements
 from latentmundlak.design.records import Variable
-from latentmundlak.design.responses import SUPPORT, Measurements
 from latentmundlak.errors import ModelError
 from latentmundlak.expression.nodes import (
     ONE,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from latentmundlak.design.limits import Range, support_of
+from latentmundlak.design.measured.limits import Range, support_of
 from latentmundlak.expression.nodes import Given, Node, Unit
 from latentmundlak.expression.numeric import Evaluator
 from latentmundlak.graph.families import Distribution, random_function

@@ -9,10 +9,10 @@ from bambi import Prior
 from scipy import special, stats
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.baseline import Spells
-from latentmundlak.design.recording import LEFT, RIGHT
+from latentmundlak.design.measured.baseline import Spells
+from latentmundlak.design.measured.recording import LEFT, RIGHT
+from latentmundlak.design.measured.responses import spells_of
 from latentmundlak.design.records import Linear, Variable
-from latentmundlak.design.responses import spells_of
 from latentmundlak.design.sample import Sample
 from latentmundlak.priors.dispersion import dispersion_of
 from latentmundlak.priors.kinds import Constant

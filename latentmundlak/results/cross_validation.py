@@ -14,7 +14,7 @@ from scipy.special import logsumexp
 
 from latentmundlak.collapse.density import Density, summed_over_choices
 from latentmundlak.collapse.sites import with_sites
-from latentmundlak.design.recording_checks import require_likelihood
+from latentmundlak.design.measured.recording_checks import require_likelihood
 from latentmundlak.design.records import Design, Variable
 from latentmundlak.design.submodels import uses
 from latentmundlak.errors import ModelError

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentmundlak.design.frame import as_levels
-from latentmundlak.design.groups import Grouping
+from latentmundlak.design.reading.frame import as_levels
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.design.records import Design
 from latentmundlak.design.stages import population_weights
 from latentmundlak.design.weights import effective_counts, stage_columns

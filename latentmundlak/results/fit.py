@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from latentmundlak.design.frame import relabelled
+from latentmundlak.design.reading.frame import relabelled
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.expression.nodes import Given
 from latentmundlak.graph.observations import Output

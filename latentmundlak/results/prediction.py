@@ -7,10 +7,10 @@ import numpy as np
 import xarray as xr
 
 from latentmundlak.design.assemble import new_sample
-from latentmundlak.design.limits import Range, bounds_of, support_of
-from latentmundlak.design.recording_checks import check_recorded_values, require_likelihood
+from latentmundlak.design.measured.limits import Range, bounds_of, support_of
+from latentmundlak.design.measured.recording_checks import check_recorded_values, require_likelihood
+from latentmundlak.design.measured.responses import trials_of
 from latentmundlak.design.records import Variable
-from latentmundlak.design.responses import trials_of
 from latentmundlak.errors import ModelError, near_miss
 from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.blocks import evaluate_in_blocks

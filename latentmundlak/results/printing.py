@@ -3,10 +3,10 @@
 import textwrap
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT
+from latentmundlak.design.dynamics.series import described
+from latentmundlak.design.measured.recording import INTERVAL, LEFT, RIGHT
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.sample import Sample
-from latentmundlak.design.series import described
 from latentmundlak.errors import listing
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.priors.slots import Slot

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from latentmundlak.design.finite import member_counts
-from latentmundlak.design.groups import Grouping
 from latentmundlak.design.lags import occasions
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.design.records import Linear, Variable
 from latentmundlak.design.stages import population_weights
+from latentmundlak.design.true_means.finite import member_counts
 from latentmundlak.design.weights import effective_counts
 from latentmundlak.expression.algebra import NotLinear, linear_form
 from latentmundlak.expression.blocks import select

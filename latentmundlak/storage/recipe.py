@@ -12,7 +12,7 @@ import pandas as pd
 from formulae.terms.call_resolver import LazyCall, LazyVariable
 
 from latentmundlak.design.assemble import Options, design_of
-from latentmundlak.design.names import environment
+from latentmundlak.design.reading.names import environment
 from latentmundlak.design.records import Design
 from latentmundlak.design.structure import design_from, structure_of
 from latentmundlak.errors import ModelError

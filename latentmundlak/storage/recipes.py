@@ -11,10 +11,10 @@ from formulae.terms.call_resolver import LazyCall, LazyVariable
 
 from latentmundlak.compat import adapter
 from latentmundlak.design.assemble import Options
-from latentmundlak.design.names import function_of
-from latentmundlak.design.recording import Recording
+from latentmundlak.design.measured.recording import Recording
+from latentmundlak.design.measured.responses import Coding
+from latentmundlak.design.reading.names import function_of
 from latentmundlak.design.records import Design
-from latentmundlak.design.responses import Coding
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import parts
 from latentmundlak.formula.containers import Formulas, ParameterFormula, ResponseFormula

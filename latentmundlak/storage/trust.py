@@ -14,7 +14,7 @@ from formulae.transforms import TRANSFORMS
 from scipy import special
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.names import R_FUNCTIONS, environment, function_of
+from latentmundlak.design.reading.names import R_FUNCTIONS, environment, function_of
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import parts
 from latentmundlak.formula.description import ResponseSpec, describe

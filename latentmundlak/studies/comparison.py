@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from latentmundlak.design.frame import as_pandas
+from latentmundlak.design.reading.frame import as_pandas
 from latentmundlak.design.records import Design
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.model import Model

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from latentmundlak.design.baseline import Spells
 from latentmundlak.design.columns import independent_columns
-from latentmundlak.design.groups import Grouping
-from latentmundlak.design.recording import EXACT, RIGHT
+from latentmundlak.design.measured.baseline import Spells
+from latentmundlak.design.measured.recording import EXACT, RIGHT
+from latentmundlak.design.measured.responses import spells_of
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.design.records import Design, Linear
-from latentmundlak.design.responses import spells_of
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.model import Model

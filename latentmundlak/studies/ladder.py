@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from latentmundlak.design.groups import Grouping
-from latentmundlak.design.spells import refuse_observed_mean
+from latentmundlak.design.measured.spells import refuse_observed_mean
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.design.weights import effective_counts
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.containers import bf

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.design.columns import Term, independent_columns
-from latentmundlak.design.full_device import without_means
-from latentmundlak.design.groups import Grouping
-from latentmundlak.design.outcome_labels import check_outcome_labels
+from latentmundlak.design.measured.outcome_labels import check_outcome_labels
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.design.records import Design, Linear
+from latentmundlak.design.true_means.full_device import without_means
 from latentmundlak.errors import ModelError, listing, near_miss
 from latentmundlak.formula.calls import GroupKey, column_names, exact_text
 from latentmundlak.formula.containers import Formulas

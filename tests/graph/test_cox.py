@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import latentmundlak as lm
-from latentmundlak.design.baseline import Baseline, Spells
+from latentmundlak.design.measured.baseline import Baseline, Spells
 from latentmundlak.results.specification.omitted_means import omitted_means
 from tests.helpers import log_likelihood
 from tests.invention import invented_posterior

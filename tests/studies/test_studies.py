@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import latentmundlak as lm
-from latentmundlak.design.groups import Grouping
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.studies.ladder import LADDER, standard_errors
 from latentmundlak.studies.lineup import Lineup
 from latentmundlak.studies.question import Question

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from latentmundlak.design.dynamics.series import start_name
 from latentmundlak.design.records import Variable
-from latentmundlak.design.series import start_name
 from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.nodes import (
     ZERO,

@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from latentmundlak.design.carried import member_in
-from latentmundlak.design.inputs import AUTOCORRELATIONS, centres_of, is_estimated
+from latentmundlak.design.dynamics.carried import member_in
+from latentmundlak.design.dynamics.inputs import AUTOCORRELATIONS, centres_of, is_estimated
 from latentmundlak.design.records import Variable
 from latentmundlak.expression.algebra import NotLinear, linear_form, substitute
 from latentmundlak.expression.nodes import (

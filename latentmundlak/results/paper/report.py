@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from latentmundlak.design.measured.responses import spells_of
 from latentmundlak.design.records import Design
-from latentmundlak.design.responses import spells_of
 from latentmundlak.design.stages import population_weights
 from latentmundlak.errors import ModelError
 from latentmundlak.priors.slots import Slot

@@ -11,10 +11,10 @@ from scipy.special import chdtrc, expit
 from latentmundlak.collapse.density import collapsed
 from latentmundlak.collapse.sites import with_sites
 from latentmundlak.design.columns import Term
-from latentmundlak.design.full_device import without_means
-from latentmundlak.design.moments import whitened
 from latentmundlak.design.records import Linear
 from latentmundlak.design.stages import population_weights
+from latentmundlak.design.true_means.full_device import without_means
+from latentmundlak.design.true_means.moments import whitened
 from latentmundlak.design.weights import effective_counts
 from latentmundlak.expression.algebra import substitute
 from latentmundlak.expression.nodes import data

@@ -7,8 +7,8 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from latentmundlak.design.limits import UNLIMITED
-from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT
+from latentmundlak.design.measured.limits import UNLIMITED
+from latentmundlak.design.measured.recording import INTERVAL, LEFT, RIGHT
 from latentmundlak.expression.nodes import Given, Unit, data
 from latentmundlak.graph.families import Distribution
 from latentmundlak.graph.tails import Law, Limits, recorded_density

@@ -9,15 +9,15 @@ import xarray as xr
 from latentmundlak.design import submodels
 from latentmundlak.design.assemble import named_design, sample_of, variables_with
 from latentmundlak.design.correlations import correlation_blocks
-from latentmundlak.design.families import coding_of
-from latentmundlak.design.groups import rounding_of
-from latentmundlak.design.intake import cleaned_columns
-from latentmundlak.design.missing import complete_rows
-from latentmundlak.design.names import environment
+from latentmundlak.design.dynamics.series import attach_series
+from latentmundlak.design.measured.families import coding_of
 from latentmundlak.design.origins import Terms
 from latentmundlak.design.predictors import add_written_predictors
+from latentmundlak.design.reading.groups import rounding_of
+from latentmundlak.design.reading.intake import cleaned_columns
+from latentmundlak.design.reading.missing import complete_rows
+from latentmundlak.design.reading.names import environment
 from latentmundlak.design.records import Design, Variable
-from latentmundlak.design.series import attach_series
 from latentmundlak.formula.calls import exact_text
 from latentmundlak.formula.description import describe
 from latentmundlak.formula.variables import variables_of

@@ -6,8 +6,8 @@ from dataclasses import replace
 from formulae import expr
 from formulae.environment import Environment
 
-from latentmundlak.design.recording import wrappers
-from latentmundlak.design.responses import Coding
+from latentmundlak.design.measured.recording import wrappers
+from latentmundlak.design.measured.responses import Coding
 from latentmundlak.formula.calls import LISTING_KINDS
 from latentmundlak.formula.containers import Formulas, ParameterFormula, ResponseFormula
 from latentmundlak.formula.resolver import COMPARISONS, LazyResolver, with_usual_power

@@ -1,11 +1,11 @@
 """The series that the latent-centred lags of formats 1 and 2 stood for."""
 
-from latentmundlak.design.carried import Carried
-from latentmundlak.design.inputs import within_covariance
-from latentmundlak.design.occasions import multiple_of
+from latentmundlak.design.dynamics.carried import Carried
+from latentmundlak.design.dynamics.inputs import within_covariance
+from latentmundlak.design.dynamics.series import with_partners
+from latentmundlak.design.dynamics.series_checks import series_terms
+from latentmundlak.design.reading.occasions import multiple_of
 from latentmundlak.design.records import Design
-from latentmundlak.design.series import with_partners
-from latentmundlak.design.series_checks import series_terms
 from latentmundlak.spec.series import Series, SeriesMember
 
 _HORIZON = 8  # doublings; it was 200 steps

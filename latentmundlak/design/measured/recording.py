@@ -9,8 +9,8 @@ from formulae.environment import Environment
 from formulae.terms.call_resolver import LazyCall, LazyValue
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.labels import label_text
-from latentmundlak.design.names import error_at, function_of
+from latentmundlak.design.reading.labels import label_text
+from latentmundlak.design.reading.names import error_at, function_of
 from latentmundlak.design.sample import Rows
 from latentmundlak.errors import listing
 from latentmundlak.formula.calls import Lazy, column_names

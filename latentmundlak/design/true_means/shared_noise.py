@@ -6,8 +6,8 @@ A function of a row's own exposure needs no finding: docs/mathematics.md shows t
 import numpy as np
 import pandas as pd
 
-from latentmundlak.design.levels import Level
-from latentmundlak.design.moments import Moments
+from latentmundlak.design.true_means.levels import Level
+from latentmundlak.design.true_means.moments import Moments
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.spec.terms import Origin
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow
 from pandas.api import types
 
-from latentmundlak.design.labels import label_text, places_among
+from latentmundlak.design.reading.labels import label_text, places_among
 from latentmundlak.errors import ModelError, listing, near_miss
 
 

@@ -11,12 +11,21 @@ from formulae.terms.call_resolver import LazyCall
 from formulae.transforms import Proportion
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.baseline import Baseline, Spells
-from latentmundlak.design.frame import as_numbers
-from latentmundlak.design.names import error_at, function_of
-from latentmundlak.design.recording import EXACT, INTERVAL, LEFT, RIGHT, UNWRITTEN, Recording, bare, recorded_column
+from latentmundlak.design.measured.baseline import Baseline, Spells
+from latentmundlak.design.measured.recording import (
+    EXACT,
+    INTERVAL,
+    LEFT,
+    RIGHT,
+    UNWRITTEN,
+    Recording,
+    bare,
+    recorded_column,
+)
+from latentmundlak.design.measured.units import observed_rows, own_rows
+from latentmundlak.design.reading.frame import as_numbers
+from latentmundlak.design.reading.names import error_at, function_of
 from latentmundlak.design.sample import Rows, Sample, codes_among
-from latentmundlak.design.units import observed_rows, own_rows
 from latentmundlak.formula.calls import Lazy, column_names
 from latentmundlak.formula.variables import VariableSpec
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from latentmundlak.design.frame import as_levels, too_long_for_floats
+from latentmundlak.design.reading.frame import as_levels, too_long_for_floats
 from latentmundlak.errors import ModelError, listing, warn
 
 _MISSING_WORDS = frozenset({"", ".", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "<na>"})

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from latentmundlak.design import shared_noise, spells, submodels
-from latentmundlak.design.estimates import Informants, leftovers, within_evidence
-from latentmundlak.design.levels import Level, varies
+from latentmundlak.design import submodels
+from latentmundlak.design.measured import spells
 from latentmundlak.design.origins import Terms
 from latentmundlak.design.plug_ins import link_slope
 from latentmundlak.design.records import Variable
+from latentmundlak.design.true_means import shared_noise
+from latentmundlak.design.true_means.estimates import Informants, leftovers, within_evidence
+from latentmundlak.design.true_means.levels import Level, varies
 from latentmundlak.formula.calls import exact_text
 from latentmundlak.spec.model import SubModel
 from latentmundlak.spec.terms import Alone, Generated, GroupKey, Mean, Origin

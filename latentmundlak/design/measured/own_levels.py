@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from latentmundlak.design.groups import Grouping
+from latentmundlak.design.reading.groups import Grouping
 from latentmundlak.design.sample import Sample
 from latentmundlak.formula.calls import GroupKey, column_names
 from latentmundlak.formula.terms import LinearSpec, expressions_of

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from formulae.terms.call_resolver import LazyVariable
 
-from latentmundlak.design.names import error_at
-from latentmundlak.design.recording import INTERVAL, bare, status_codes
+from latentmundlak.design.measured.recording import INTERVAL, bare, status_codes
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, warn
 from latentmundlak.formula.calls import Lazy, Special, column_names, operands

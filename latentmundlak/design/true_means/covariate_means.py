@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from latentmundlak.design.estimates import Evidence
-from latentmundlak.design.levels import Level
-from latentmundlak.design.moments import Moments, chance_shares, slopes
+from latentmundlak.design.true_means.estimates import Evidence
+from latentmundlak.design.true_means.levels import Level
+from latentmundlak.design.true_means.moments import Moments, chance_shares, slopes
 from latentmundlak.design.weights import effective_counts
 from latentmundlak.spec.terms import BySize, Estimated
 from latentmundlak.support.sums import means_by

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from latentmundlak.design import shared_noise, spells, submodels
+from latentmundlak.design import submodels
 from latentmundlak.design.columns import Term
-from latentmundlak.design.covariate_means import CovariateMeans
-from latentmundlak.design.estimates import Informants
-from latentmundlak.design.exposures import of_exposure
-from latentmundlak.design.levels import Level, varies
+from latentmundlak.design.measured import spells
 from latentmundlak.design.origins import Terms
 from latentmundlak.design.records import Linear, Variable
+from latentmundlak.design.true_means import shared_noise
+from latentmundlak.design.true_means.covariate_means import CovariateMeans
+from latentmundlak.design.true_means.estimates import Informants
+from latentmundlak.design.true_means.exposures import of_exposure
+from latentmundlak.design.true_means.levels import Level, varies
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import Special, specials
 from latentmundlak.spec.model import TrueMean

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentmundlak.design.names import error_at
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.records import Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import listing

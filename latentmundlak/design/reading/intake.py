@@ -7,7 +7,7 @@ import pandas as pd
 from formulae.terms.call_resolver import LazyCall, LazyVariable
 from pandas.api.types import is_numeric_dtype
 
-from latentmundlak.design.ambiguity import (
+from latentmundlak.design.reading.ambiguity import (
     check_exact_labels,
     check_labels,
     check_new_labels,
@@ -15,7 +15,7 @@ from latentmundlak.design.ambiguity import (
     check_not_numbers,
     check_single_precision,
 )
-from latentmundlak.design.frame import (
+from latentmundlak.design.reading.frame import (
     as_levels,
     as_numbers,
     cleaned,

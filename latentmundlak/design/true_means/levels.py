@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 from scipy import stats
 
-from latentmundlak.design.moments import Directions, Moments, Strata
+from latentmundlak.design.measured.own_levels import as_codes
 from latentmundlak.design.origins import Terms
-from latentmundlak.design.own_levels import as_codes
 from latentmundlak.design.plug_ins import link_slope
 from latentmundlak.design.records import Variable
+from latentmundlak.design.true_means.moments import Directions, Moments, Strata
 from latentmundlak.spec.terms import GroupKey, Origin, Shrinkage
 
 _SAME_MEAN = 1e-3  # the share of its variance by which a rounded group mean may differ from the exact one

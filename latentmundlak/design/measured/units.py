@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 from formulae.terms.call_resolver import LazyVariable
 
-from latentmundlak.design.groups import Grouping
-from latentmundlak.design.missing import selected_rows
-from latentmundlak.design.names import error_at
-from latentmundlak.design.own_levels import as_codes
+from latentmundlak.design.measured.own_levels import as_codes
+from latentmundlak.design.reading.groups import Grouping
+from latentmundlak.design.reading.missing import selected_rows
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.sample import Rows, Sample
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import column_names

@@ -3,9 +3,9 @@
 import numpy as np
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.limits import bounds_of, censored_range, support_of
-from latentmundlak.design.names import error_at
-from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT, bare
+from latentmundlak.design.measured.limits import bounds_of, censored_range, support_of
+from latentmundlak.design.measured.recording import INTERVAL, LEFT, RIGHT, bare
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.records import Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError, warn

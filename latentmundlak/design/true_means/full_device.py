@@ -3,14 +3,14 @@
 import numpy as np
 
 from latentmundlak.design.columns import Term, independent_in_terms
-from latentmundlak.design.groups import rounding_of
-from latentmundlak.design.levels import Level
+from latentmundlak.design.measured.spells import are_split
 from latentmundlak.design.origins import Terms, on_rows
+from latentmundlak.design.reading.groups import rounding_of
 from latentmundlak.design.records import Design, Linear, Variable
 from latentmundlak.design.sample import Sample
-from latentmundlak.design.shared_noise import is_function_of, shares_noise
-from latentmundlak.design.spells import are_split
 from latentmundlak.design.submodels import is_made_from
+from latentmundlak.design.true_means.levels import Level
+from latentmundlak.design.true_means.shared_noise import is_function_of, shares_noise
 from latentmundlak.formula.calls import Special, exact_text, specials
 from latentmundlak.formula.terms import LinearSpec
 from latentmundlak.spec.terms import Between, GroupKey, Mean, Origin, Written

@@ -5,8 +5,8 @@ import pandas as pd
 from formulae.terms.call_resolver import LazyCall, LazyVariable
 from pandas.api import types
 
-from latentmundlak.design.names import error_at
-from latentmundlak.design.recording import bare
+from latentmundlak.design.measured.recording import bare
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.records import Variable
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import listing

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentmundlak.design.recording import INTERVAL, LEFT, RIGHT, bare, recorded_column
+from latentmundlak.design.measured.recording import INTERVAL, LEFT, RIGHT, bare, recorded_column
+from latentmundlak.design.measured.responses import Coding, Measurements
 from latentmundlak.design.records import Variable
-from latentmundlak.design.responses import Coding, Measurements
 from latentmundlak.errors import ModelError
 
 

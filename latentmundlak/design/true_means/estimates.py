@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import stats
 
-from latentmundlak.design.levels import Level
-from latentmundlak.design.moments import Moments, chance_shares, slopes, whitened
+from latentmundlak.design.true_means.levels import Level
+from latentmundlak.design.true_means.moments import Moments, chance_shares, slopes, whitened
 from latentmundlak.spec.terms import Estimated, Generated
 
 _LEAST_SIGNAL = 0.02  # of a direction's noise; it sets only how the group sizes are weighted

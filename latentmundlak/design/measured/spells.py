@@ -5,9 +5,9 @@ So a mean over the rows holds the outcome, and a value that the spells repeat is
 
 import numpy as np
 
-from latentmundlak.design.baseline import Spells
+from latentmundlak.design.measured.baseline import Spells
+from latentmundlak.design.measured.responses import spells_of
 from latentmundlak.design.records import Variable
-from latentmundlak.design.responses import spells_of
 from latentmundlak.design.sample import Sample
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import ALL_MEANS, GroupKey

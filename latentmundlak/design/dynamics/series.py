@@ -4,11 +4,11 @@ import math
 
 from bambi import Prior
 
-from latentmundlak.design.carried import Carried
 from latentmundlak.design.correlations import in_causal_order
-from latentmundlak.design.inputs import half_changes
+from latentmundlak.design.dynamics.carried import Carried
+from latentmundlak.design.dynamics.inputs import half_changes
+from latentmundlak.design.dynamics.series_checks import can_be_series, series_terms
 from latentmundlak.design.records import Design, Variable
-from latentmundlak.design.series_checks import can_be_series, series_terms
 from latentmundlak.design.submodels import uses
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import Special, specials

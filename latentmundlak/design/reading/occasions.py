@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from latentmundlak.design.frame import as_numbers
+from latentmundlak.design.reading.frame import as_numbers
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.spec.series import Clock
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latentmundlak.design.frame import as_levels
+from latentmundlak.design.reading.frame import as_levels
 from latentmundlak.design.weights import equal_if_none
 from latentmundlak.support.sums import means_by
 

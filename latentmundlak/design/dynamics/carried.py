@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from latentmundlak.design.columns import Term
-from latentmundlak.design.inputs import columns_of, moments_of, net_inputs
+from latentmundlak.design.dynamics.inputs import columns_of, moments_of, net_inputs
+from latentmundlak.design.dynamics.series_checks import varies_within
 from latentmundlak.design.lags import occasions
-from latentmundlak.design.occasions import calendar_of
-from latentmundlak.design.own_levels import as_codes
+from latentmundlak.design.measured.own_levels import as_codes
+from latentmundlak.design.reading.occasions import calendar_of
 from latentmundlak.design.records import Design, Variable
-from latentmundlak.design.series_checks import varies_within
 from latentmundlak.design.stages import population_weights
 from latentmundlak.formula.calls import Lazy, Special, exact_text, specials
 from latentmundlak.spec.series import Clock, SeriesMember

@@ -11,14 +11,14 @@ from formulae.terms.call_resolver import LazyVariable
 from formulae.transforms import Proportion
 
 from latentmundlak.compat import adapter
-from latentmundlak.design.baseline import Baseline
-from latentmundlak.design.frame import as_levels
-from latentmundlak.design.missing import selected_rows
-from latentmundlak.design.names import error_at
-from latentmundlak.design.recording import bare, recording_of
-from latentmundlak.design.responses import LEVELLED_SHAPES, Coding, measurements_of, spells_of
+from latentmundlak.design.measured.baseline import Baseline
+from latentmundlak.design.measured.recording import bare, recording_of
+from latentmundlak.design.measured.responses import LEVELLED_SHAPES, Coding, measurements_of, spells_of
+from latentmundlak.design.measured.units import observed_rows
+from latentmundlak.design.reading.frame import as_levels
+from latentmundlak.design.reading.missing import selected_rows
+from latentmundlak.design.reading.names import error_at
 from latentmundlak.design.sample import Sample
-from latentmundlak.design.units import observed_rows
 from latentmundlak.errors import ModelError, listing
 from latentmundlak.formula.calls import Lazy, column_names
 from latentmundlak.formula.terms import LinearSpec

@@ -1,0 +1,1 @@
+"""Which variables form a series, and what their lags carry over."""

@@ -1,0 +1,1 @@
+"""What was recorded of a modelled variable: its family, its unit, its values and their limits."""
