@@ -173,5 +173,5 @@ class Terms:
 
 def on_rows(term: Term, rows: Rows) -> Term:
     """A copy of the term whose training columns cover these rows."""
-    is_whole = len(term.plug_in) == rows.sample.size
-    return replace(term, plug_in=rows.pick(term.plug_in) if is_whole else term.plug_in_on(rows), weights=rows.weights)
+    plug_in = rows.pick(term.plug_in) if len(term.plug_in) == rows.sample.size else term.plug_in_on(rows)
+    return replace(term, plug_in=plug_in, weights=None if term.weights is None else rows.weights)

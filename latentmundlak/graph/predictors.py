@@ -250,8 +250,8 @@ class _Site:
         if isinstance(lazy, Special) and (mean := self._true_mean_of(lazy)):
             return [mean]
         values = training.all_rows.evaluate(lazy)
-        columns = np.asarray(values)[:, None] if factor.contrasts is None else factor.contrasts[values.cat.codes]
-        return [data(mean) for mean in np.average(columns, 0, training.weights)]
+        means = [np.mean(values)] if factor.contrasts is None else factor.contrasts[values.cat.codes].mean(axis=0)
+        return [data(mean) for mean in means]
 
     def _true_mean_of(self, special: Special) -> Node | None:
         """Of a latent value that has no latent mean at this level, from its own sub-model."""
