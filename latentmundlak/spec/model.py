@@ -30,7 +30,7 @@ class TrueMean:
     # The errors of those add a multiple of the group's intercept, one of the outer group's, and a normal of this sd.
     errors: Estimated | None = None
     outer: GroupKey | None = None
-    informants: tuple[Generated, ...] = ()  # what a written formula lacks, where its covariates' means predict it
+    informants: tuple[Generated, ...] = ()  # the covariates' means, if a written formula lacks them; their errors
 
 
 @dataclass(frozen=True)

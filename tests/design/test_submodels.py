@@ -72,7 +72,7 @@ DEFAULTS = [
     ("y ~ x + latent(x, school) + latent(x, school:cls) + u", ["x ~ 1 + u + (1|school) + (1|school:cls)"], []),
     (
         "y ~ x + latent(x, school) + latent(x, school:cls) + z",
-        ["x ~ 1 + z + covariates(gr=school) + (1|school) + (1|school:cls)"],
+        ["x ~ 1 + z + covariates(gr=school) + shrinkage_errors(gr=school) + (1|school) + (1|school:cls)"],
         [],
     ),
     ("y ~ x + latent(x, g) + latent(x, t)", ["x ~ 1 + (1|g) + (1|t)"], []),

@@ -182,3 +182,18 @@ def test_draws_per_row_are_refused_for_rows_in_another_order():
     idata = fitted("y ~ me(x, 0.1)", data)[1]
     with pytest.raises(lm.ModelError, match="order"):
         lm.Model("y ~ me(x, 0.1)", data.sort_values("y")).predict(idata)
+
+
+def test_the_shrinkage_of_a_covariates_means_has_its_standard_error():
+    """The sub-model's column against how much the estimated reliability varies from sample to sample."""
+    reliabilities, errors, g = [], [], np.repeat(np.arange(400), 3)
+    for rng in map(np.random.default_rng, range(150)):
+        w = rng.normal(rng.normal(size=400)[g], 1.5)
+        x = rng.normal(rng.normal(0, 0.6, 400)[g] + 0.7 * w)
+        data = pd.DataFrame({"g": g, "w": w, "x": np.where(rng.random(1200) < 0.2, np.nan, x), "y": rng.normal(x)})
+        record = lm.Model("y ~ mi(x) + w + latent(x, gr=g) + (1|g)", data).design.variables["x"].true_means["g",]
+        means = w.reshape(-1, 3).mean(axis=1)
+        reliabilities.append(np.polyfit(means, record.means.values[:, 0], 1)[0])
+        errors.append(np.polyfit(means, record.informants[-1].origin.values[:, 0], 1)[0] / 0.7)
+    assert np.mean(reliabilities) == pytest.approx(1 / (1 + 1.5**2 / 3), abs=0.02)
+    assert np.mean(errors) == pytest.approx(np.std(reliabilities), rel=0.15)

@@ -8,10 +8,11 @@ from latentmundlak.design.true_means.estimates import Evidence
 from latentmundlak.design.true_means.levels import Level
 from latentmundlak.design.true_means.moments import Moments, chance_shares, slopes
 from latentmundlak.design.weights import effective_counts
-from latentmundlak.spec.terms import BySize, Estimated
+from latentmundlak.spec.terms import BySize, Estimated, Generated
 from latentmundlak.support.sums import means_by
 
 _NEGLIGIBLE = 2e-3  # of the variance of the exposure's means
+_LEAST_DOUBT, _MOST_DOUBTED = 0.1, 3  # a share of the squared relative error of a mean's slope; directions
 
 
 class CovariateMeans:
@@ -79,13 +80,33 @@ class CovariateMeans:
         means = means_by(self.means, self.outer, len(self.outer_shares), self.level.whole.strata.group_weights)
         return Estimated("", outer, means * (1 - self.outer_shares), shrinkage)
 
+    def _pulls(self, is_estimated: np.ndarray) -> np.ndarray:
+        """Of each direction on the exposure's rows."""
+        return np.asarray(
+            self.back @ (slopes(self.level.seen.within, self.level.target, self.wanted)[:, 0] * is_estimated)
+        )
+
+    def shrinkage_errors(self, is_estimated: np.ndarray) -> list[Generated]:
+        """How far each group's mean moves with one standard error in a direction's ratio of signal to noise."""
+        level, moments, noise = self.level, self.level.whole, self.found.noise
+        freedom, sizes = moments.between_freedom(self.given), moments.strata.sizes[:, None]
+        errors = (self.signal / np.maximum(noise, 1e-300) + moments.chance) * np.sqrt(2 / freedom + 2 / moments.freedom)
+        columns = self.means * self._pulls(is_estimated) * sizes * self.shares**2 * errors
+        doubts = freedom * moments.variance(columns[moments.is_seen])
+        least = _LEAST_DOUBT * level.seen.variance(level.seen.means @ level.target)
+        kept = [place for place in np.argsort(-doubts)[:_MOST_DOUBTED] if doubts[place] > least]
+        name = f"shrinkage_errors(gr={':'.join(level.group)})"
+        return [Generated(Estimated(name, level.group, level.unit * columns[:, kept], None), True, 1.0, True)] * bool(
+            kept
+        )
+
     def errors(self, is_estimated: np.ndarray) -> Estimated | None:
         """What the errors of those columns' estimates add to the exposure's mean, unless it is next to nothing.
 
         That is a multiple of the group's intercept, a multiple of the outer group's, and an independent rest.
         """
         level, moments = self.level, self.level.seen
-        pulls = self.back @ (slopes(moments.within, level.target, self.wanted)[:, 0] * is_estimated)
+        pulls = self._pulls(is_estimated)
         residual = moments.net_between(moments.net_within(level.target, self.wanted), self.given)
         own, freedom = moments.all_means @ residual, moments.between_freedom(self.given)
         inner, outer = (part.item() for part in self._by_level(own, own, moments))

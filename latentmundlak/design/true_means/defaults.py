@@ -84,6 +84,7 @@ def _true_mean(
         target, written = level.seen.net_within(level.target, wanted), np.hstack([given[:, :1], level.of(constant)])
         found = Informants(level, sources, written, target, is_freed=False)
         informants = found.terms() if found.evidence.is_clear else []
+    informants += means.shrinkage_errors(is_estimated) if group in variable.spec.mean_groups else []
     return TrueMean(tuple(varying), means.estimated(), means.errors(is_estimated), level.outer, tuple(informants))
 
 
