@@ -28,6 +28,12 @@ def standardised(draws: np.ndarray) -> np.ndarray:
     return np.asarray(centred / centred.std(axis=-1, keepdims=True))
 
 
+def nearest_uncorrelated(draws: np.ndarray) -> np.ndarray:
+    """Directions that span the draws. Each stays close to one parameter, and so mostly to one level."""
+    left, sizes, right = np.linalg.svd(standardised(draws[np.ptp(draws, axis=1) > 0]), full_matrices=False)
+    return np.asarray(left * (sizes > 1e-9 * sizes[0]) @ right * np.sqrt(draws.shape[1]))
+
+
 class Clusters:
     """Effects of groups that are not nested in the clusters count as parameters. Without a key, each row is a cluster.
 

@@ -19,7 +19,7 @@ from latentmundlak.design.stages import (
 )
 from latentmundlak.errors import ModelError
 from latentmundlak.formula.calls import GroupKey
-from latentmundlak.results.clusters import Clusters, standardised
+from latentmundlak.results.clusters import Clusters, nearest_uncorrelated, standardised
 
 _MOST_FOLDS = 10
 _LEFT_OUT = 1e-9  # not zero: a group keeps its only row, and the row that holds a value of the whole group
@@ -78,7 +78,7 @@ def _stages(clusters: Clusters) -> list[_Stage]:
 def jackknife_of(clusters: Clusters) -> Jackknife | None:
     if not (stages := _stages(clusters)):
         return None
-    basis, parts = _nearest_uncorrelated(clusters.fit.vector), []
+    basis, parts = nearest_uncorrelated(clusters.fit.vector), []
     slopes, curvatures = clusters.slopes(basis)
     for stage in stages:
         changes, losses = np.zeros_like(slopes), np.zeros(len(basis))
@@ -113,12 +113,6 @@ def check_group_sizes(clusters: Clusters) -> None:
                 f"{inner}. Or drop the group effects and latent means of {outer}, for a weighted regression, and "
                 f"keep {outer!r} in sampling_weights= as its clusters."
             )
-
-
-def _nearest_uncorrelated(draws: np.ndarray) -> np.ndarray:
-    """Each direction stays close to one parameter, and so mostly to one level."""
-    left, sizes, right = np.linalg.svd(standardised(draws[np.ptp(draws, axis=1) > 0]), full_matrices=False)
-    return np.asarray(left * (sizes > 1e-9 * sizes[0]) @ right * np.sqrt(draws.shape[1]))
 
 
 def _folds(design: Design, stage: _Stage) -> Iterator[np.ndarray]:

@@ -38,9 +38,13 @@ class Spread:
         return float(max(squares - self.noise @ self.noise, squares / 10) + self.unseen)
 
     @property
+    def student(self) -> float:
+        """Raises an sd so that a normal 95% interval is as wide as Student's."""
+        return float(special.stdtrit(self.df, 0.975) / special.ndtri(0.975))
+
+    @property
     def widening(self) -> float:
-        """The robust sd, raised so that a normal 95% interval is as wide as Student's."""
-        return float(np.sqrt(self.variance) * special.stdtrit(self.df, 0.975) / special.ndtri(0.975))
+        return float(np.sqrt(self.variance) * self.student)
 
 
 class Robust:

@@ -15,7 +15,7 @@ from latentmundlak.expression.numeric import Evaluator, at_zero
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.graph.parameters import Parameter, ParameterTable
 from latentmundlak.priors.kinds import PerLevel, support
-from latentmundlak.results.clusters import standardised
+from latentmundlak.results.clusters import nearest_uncorrelated, standardised
 from latentmundlak.results.fit import Fit
 from latentmundlak.results.groupings import groupings_of, nested_in
 from latentmundlak.results.jackknife import check_group_sizes
@@ -26,6 +26,7 @@ from latentmundlak.sampling.draws import RawDraws
 from latentmundlak.sampling.plan import Plan
 
 _ENOUGH_CLUSTERS = 15  # the effects of fewer groups count as parameters
+_MOST_STUDENT = 1.2  # a larger factor, as an sd with one outlying group gets, would spill over to the other parameters
 
 
 def is_wanted(design: Design) -> bool:
@@ -79,10 +80,15 @@ def _moved(draws: np.ndarray, robust: Robust) -> np.ndarray:
     slopes = robust.clusters.slopes(directions)[0]
     influences = robust.influences(slopes - slopes.mean(axis=0), directions)
     directions = np.linalg.eigh(influences.T @ influences)[1].T @ directions
-    factors = np.array([[robust.spread(direction).widening] for direction in directions])
-    loadings = (draws - draws.mean(axis=1, keepdims=True)) @ directions.T / draws.shape[1]
-    shifts = robust.jackknife.shift @ robust.jackknife.along(directions) if robust.jackknife else np.zeros(1)
-    return np.asarray(draws + loadings @ ((factors - 1) * directions + shifts[:, None]))
+    sds = np.sqrt([[robust.spread(direction).variance] for direction in directions])
+    # Single clusters dominate the first of those directions, so Student's factors are taken near the parameters.
+    plain, size = nearest_uncorrelated(draws), draws.shape[1]
+    students = np.array([[robust.spread(direction).student] for direction in plain])
+    students, turned = np.minimum(students, max(np.median(students), _MOST_STUDENT)), plain @ directions.T / size
+    scores = turned.T @ (students * turned) @ (sds * directions)
+    if robust.jackknife:
+        scores += (robust.jackknife.shift @ robust.jackknife.along(directions))[:, None]
+    return np.asarray(draws + (draws - draws.mean(axis=1, keepdims=True)) @ directions.T / size @ (scores - directions))
 
 
 def _bounds(table: ParameterTable) -> tuple[np.ndarray, np.ndarray]:
