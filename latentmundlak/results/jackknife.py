@@ -23,8 +23,9 @@ from latentmundlak.results.clusters import Clusters, nearest_uncorrelated, stand
 
 _MOST_FOLDS = 10
 _LEFT_OUT = 1e-9  # not zero: a group keeps its only row, and the row that holds a value of the whole group
-_MISSED, _MOST_MISSED = 2.0, 0.55  # the share of the bias that is left: up to the first over the effective size
+_MISSED, _MOST_MISSED = 2.0, 0.55  # the share of the bias that stays is about 2 / the effective size
 _LEAST_SIZE = 3
+_ROUNDING = 0.01  # of weights that are equal in each group
 _FALSE_ALARMS = 0.002
 
 
@@ -72,6 +73,7 @@ def _stages(clusters: Clusters) -> list[_Stage]:
         _Stage(level, parent, parent_codes(sample, level, parent), weights)
         for level, weights in level_weights(design, sample).items()
         if (parent := parents[level]) and lies_in(sample, parent, clusters.key) and np.ptp(clusters.fit.vector, 1).any()
+        if np.ptp(weights[weights > 0]) > _ROUNDING
     ]
 
 
@@ -117,11 +119,15 @@ def check_group_sizes(clusters: Clusters) -> None:
 
 def _folds(design: Design, stage: _Stage) -> Iterator[np.ndarray]:
     """Each leaves out a share of every group's elements, at random, but whatever the order of the rows."""
-    sample, keys = design.sample, np.empty(design.sample.size)
-    columns = [population_weights(design, None), *(variable.on_rows(sample) for variable in design.variables.values())]
-    keys[np.lexsort(columns)] = np.random.default_rng(0).random(sample.size)
+    sample, weights = design.sample, population_weights(design, None)
+    order = np.lexsort([weights, *(variable.on_rows(sample) for variable in design.variables.values())])
+    keys = np.zeros(sample.size)
+    keys[order[weights[order] > 0]] = np.random.default_rng(0).random(np.count_nonzero(weights))
     keys = keys if stage.level is None else np.bincount(sample.grouping(stage.level).codes, keys) % 1
-    places = pd.Series(keys).groupby(stage.codes).rank(method="first").to_numpy(int) % _MOST_FOLDS
+    places = (
+        pd.Series(np.where(stage.weights > 0, keys, 1)).groupby(stage.codes).rank(method="first").to_numpy(int)
+        % _MOST_FOLDS
+    )
     for fold in np.unique(places):
         yield np.where(places == fold, _LEFT_OUT, 1)
 

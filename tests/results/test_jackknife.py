@@ -115,3 +115,13 @@ def test_pairs_whose_selection_matters_are_refused_and_both_remedies_work():
         model = lm.Model(formula, data, sampling_weights=weights)
         row = model.summary(model.fit(**FIT)).loc["x"]
         assert abs(row["mean"] - slope) < 3 * row["sd"] < 0.08
+
+
+@pytest.mark.parametrize("are_equal", [True, False])
+def test_rows_of_weight_zero_are_as_if_they_were_dropped(are_equal):
+    data, shifts = by_residuals(100, 8 if are_equal else 40), []
+    data["w"] = (1 if are_equal else data.w) * (data.z > -0.5)
+    for frame in (data, data[data.w > 0]):
+        idata = lm.Model(FORMULA, frame, sampling_weights="w").fit(**FIT, draws=4000)
+        shifts.append(errors(idata) - errors(idata, "unadjusted_posterior"))
+    np.testing.assert_allclose(shifts[0], shifts[1], rtol=0.08, atol=2e-3)

@@ -12,7 +12,7 @@ from latentmundlak.expression.polynomials import assembled, expanded
 from latentmundlak.formula.calls import GroupKey
 from latentmundlak.results.intervening.averages import Averages, row_weights, sampling_weights
 from latentmundlak.results.intervening.resampling import Resampling, probed_draws
-from latentmundlak.support.sums import summing_matrix
+from latentmundlak.support.sums import means_by, summing_matrix
 
 
 @dataclass(frozen=True)
@@ -118,11 +118,12 @@ class _Analysis:
         squares, shares = self.squares(level), self.group_shares(level)
         codes, tops = self.codes(self.averages.builder.units.group(level) if level else None), self.codes(clusters)
         values = self.columns @ self.slopes[:, self._probes] + self._rest_at_probes
-        sizes, of_groups = np.maximum(np.bincount(codes, self.weights), 1e-300), np.zeros(len(shares), dtype=np.intp)
-        means, of_groups[codes] = (
-            summing_matrix(codes, len(sizes)) @ (values * self.weights[:, None]) / sizes[:, None],
-            tops,
+        sizes, means = (
+            np.maximum(np.bincount(codes, self.weights), 1e-300),
+            means_by(values, codes, len(shares), self.weights),
         )
+        of_groups = np.zeros(len(shares), dtype=np.intp)
+        of_groups[codes] = tops
         among = resampling.factors(shares[:, None] * np.square(means - shares @ means), shares, of_groups)
         expected = self.weights * (1 - np.minimum(self.weights, self.sampling) / sizes[codes])
         inside = resampling.factors(self.weights[:, None] * np.square(values - means[codes]), expected, tops)
