@@ -82,13 +82,15 @@ def jackknife_of(clusters: Clusters) -> Jackknife | None:
         return None
     basis, parts = nearest_uncorrelated(clusters.fit.vector), []
     slopes, curvatures = clusters.slopes(basis)
+    information = np.maximum(curvatures.sum(axis=0), 1)  # a funnel is narrower at its mean than its sds say
     for stage in stages:
         changes, losses = np.zeros_like(slopes), np.zeros(len(basis))
         for kept in _folds(clusters.fit.design, stage):
             slope, curvature = stage.slopes(clusters, stage.weights * kept, basis)
             changes, losses = changes + slope - slopes, losses + curvatures.sum(axis=0) - curvature
-        shift, missed = -changes.sum(axis=0), min(_MISSED / stage.size, _MOST_MISSED)
-        parts.append((shift, _influences(slopes - slopes.mean(axis=0), changes, losses), shift * missed / (1 - missed)))
+        shift, missed = -changes.sum(axis=0) / information, min(_MISSED / stage.size, _MOST_MISSED)
+        own, theirs = ((values - values.mean(axis=0)) / np.sqrt(information) for values in (-changes, slopes))
+        parts.append((shift, _influences(own, theirs, losses / information), shift * missed / (1 - missed)))
     return Jackknife(basis, *(np.sum(own, axis=0) for own in zip(*parts, strict=True)))
 
 
@@ -132,12 +134,12 @@ def _folds(design: Design, stage: _Stage) -> Iterator[np.ndarray]:
         yield np.where(places == fold, _LEFT_OUT, 1)
 
 
-def _influences(slopes: np.ndarray, changes: np.ndarray, losses: np.ndarray) -> np.ndarray:
-    """A cluster moves the shift itself, and through the estimate at which the others' changes are taken.
+def _influences(own: np.ndarray, slopes: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """A cluster moves the shift by its `own` change, and through the estimate at which the others' are taken.
 
-    That takes the folds' loss of curvature. Its diagonal is known, and the regression on the slopes gives the rest.
+    That takes the folds' loss of curvature. Its diagonal is known, and a ridge regression on the slopes gives the rest.
     """
-    own = changes.mean(axis=0) - changes
-    lost = np.linalg.lstsq(slopes, own, 1e-6)[0]
-    np.fill_diagonal(lost, losses)
-    return np.asarray(own - slopes @ lost)
+    rest, (clusters, size) = own - slopes * losses, slopes.shape
+    others = np.linalg.solve(slopes.T @ slopes + size / clusters * np.eye(size), slopes.T @ rest)
+    np.fill_diagonal(others, 0)
+    return np.asarray(rest - slopes @ others)

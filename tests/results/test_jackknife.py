@@ -125,3 +125,12 @@ def test_rows_of_weight_zero_are_as_if_they_were_dropped(are_equal):
         idata = lm.Model(FORMULA, frame, sampling_weights="w").fit(**FIT, draws=4000)
         shifts.append(errors(idata) - errors(idata, "unadjusted_posterior"))
     np.testing.assert_allclose(shifts[0], shifts[1], rtol=0.08, atol=2e-3)
+
+
+def test_a_weakly_identified_mean_is_not_thrown_about():
+    """The groups hardly differ in x, so the posterior is a funnel. The weights are unrelated to anything."""
+    data = population(24, 5).assign(x=lambda d: d.noise, w=lambda d: 1 + 3 * d.draw)
+    idata = lm.Model(FORMULA, data, sampling_weights="w").fit(**FIT)
+    for name in TRUTH.index:
+        moved, sampled = (idata[group][name] for group in ("posterior", "unadjusted_posterior"))
+        assert abs(moved.mean() - sampled.mean()) < sampled.std() < moved.std() * 2 < sampled.std() * 6
