@@ -3,7 +3,7 @@
     python benchmarks/every_call.py [KIND ...] [--rows 600 60000 600000] [--groups many few] [--predictors 2 50]
 
 Each combination runs in a process of its own, after a small fit. "many" groups have 2.2 rows on average, and "few" are
-30 of unequal sizes. A series has 10 rows to a group in place of 2.2.
+30 of unequal sizes. A series or a weighted survey has 10 rows to a group in place of 2.2.
 """
 
 import argparse
@@ -107,7 +107,7 @@ def measure(
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     formula, family = KINDS[kind]
-    size = 10 if kind == "series" else 2.2
+    size = 10 if kind == "series" or "weighted" in kind else 2.2
     small = model_of(kind, simulate(600, groups, predictors, size), predictors)
     small.fit(draws=1, tune=1, chains=1, progressbar=False)
     data = simulate(rows, groups, predictors, size)

@@ -24,7 +24,7 @@ from latentmundlak.results.clusters import Clusters, nearest_uncorrelated, stand
 _MOST_FOLDS = 10
 _LEFT_OUT = 1e-9  # not zero: a group keeps its only row, and the row that holds a value of the whole group
 _MISSED, _MOST_MISSED = 2.0, 0.55  # the share of the bias that stays is about 2 / the effective size
-_LEAST_SIZE = 3
+_PAIRS, _LEAST_SIZE = 2.25, 3  # effective sizes. In pairs, weights mend too little of a bias even to show it
 _ROUNDING = 0.01  # of weights that are equal in each group
 _FALSE_ALARMS = 0.002
 
@@ -96,6 +96,8 @@ def jackknife_of(clusters: Clusters) -> Jackknife | None:
 
 def check_group_sizes(clusters: Clusters) -> None:
     """Where the groups are too small for the jackknife, the weights inside them must not move the outcome's slopes."""
+    for stage in (stage for stage in _stages(clusters) if stage.size < _PAIRS):
+        raise _refusal(stage, "differ within groups")
     fit = clusters.fit
     slopes = [p for p in fit.table.parameters if p.slot.variable is fit.design.outcome and p.slot.kind == "slope"]
     named = [(p.name, own) for p in slopes for own in fit.vector[p.positions.ravel()] if np.ptp(own) > 0]
@@ -109,14 +111,17 @@ def check_group_sizes(clusters: Clusters) -> None:
         sizes = np.abs(moves) / np.maximum(root * weighted.std(axis=0), 1)
         bound = stats.t.isf(_FALSE_ALARMS / 2 / len(named), len(weighted) - 1) * root * (weighted - equal).std(axis=0)
         if (sizes := np.where(np.abs(moves) > bound, sizes, 0)).max() > 1:
-            inner, outer = "groups of " + ":".join(stage.level) if stage.level else "rows", ":".join(stage.parent)
-            raise ModelError(
-                f"The sampling weights of the {inner} move {named[sizes.argmax()][0]} by {sizes.max():.1f} standard "
-                f"errors, and in groups of {outer} with an effective size of {stage.size:.1f} no weights are free of "
-                f"bias. Add the columns that decided the selection as predictors, and leave out the weights of the "
-                f"{inner}. Or drop the group effects and latent means of {outer}, for a weighted regression, and "
-                f"keep {outer!r} in sampling_weights= as its clusters."
-            )
+            raise _refusal(stage, f"move {named[sizes.argmax()][0]} by {sizes.max():.1f} standard errors")
+
+
+def _refusal(stage: _Stage, finding: str) -> ModelError:
+    inner, outer = "groups of " + ":".join(stage.level) if stage.level else "rows", ":".join(stage.parent)
+    return ModelError(
+        f"The sampling weights of the {inner} {finding}, and in groups of {outer} with an effective size of "
+        f"{stage.size:.1f} no weights are free of bias. Add the columns that decided the selection as predictors, and "
+        f"leave out the weights of the {inner}. Or drop the group effects and latent means of {outer}, for a weighted "
+        f"regression, and keep {outer!r} in sampling_weights= as its clusters."
+    )
 
 
 def _folds(design: Design, stage: _Stage) -> Iterator[np.ndarray]:

@@ -102,10 +102,11 @@ def test_groups_that_were_selected_inside_larger_ones_are_left_out_in_turn():
     assert float(idata["posterior"]["x"].mean()) == pytest.approx(0.5, abs=0.025)
 
 
-def test_pairs_whose_selection_matters_are_refused_and_both_remedies_work():
-    data = population(6000, 3).assign(y=lambda d: d.y + d.x * d.z)
+@pytest.mark.parametrize(("size", "finding"), [(3, "differ within groups"), (5, "move x by")])
+def test_tiny_groups_are_refused_and_both_remedies_work(size, finding):
+    data = population(6000, size).assign(y=lambda d: d.y + d.x * d.z)
     data = sampled(data, 2 * data.z)
-    with pytest.raises(lm.ModelError, match=r"move x by .* groups of g with an effective size of [12]\.\d"):
+    with pytest.raises(lm.ModelError, match=rf"{finding}.* groups of g with an effective size of [12]\.\d"):
         lm.Model("y ~ x + (1|g)", data, sampling_weights="w").fit(**FIT)
     remedies = [
         ("y ~ x * z + latent(x, gr=g) + (1|g)", {"g": None}, 0.5),
