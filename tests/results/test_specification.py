@@ -124,3 +124,11 @@ def test_a_latent_mean_that_stands_in_for_group_intercepts_is_warned_of(family):
     assert error_in_sds > 3 and is_warned
     for error_in_sds, is_warned in (contextual(1.5, " + (1|g)"), contextual(0)):
         assert abs(error_in_sds) < 3 and not is_warned
+
+
+@pytest.mark.parametrize("intercepts", [" + (1|g)", ""])
+def test_the_checks_take_another_variables_latent_lag(intercepts):
+    data = series(60, 6).assign(later=np.random.default_rng(1).normal(size=360))
+    model = lm.Model(f"later ~ {LATENT_LAG}{intercepts}", data)
+    table = model.check(model.fit(random_seed=1, progressbar=False))
+    assert not table.drop(index="prior sensitivity")["flagged"].any()

@@ -27,7 +27,8 @@ def omitted_intercepts(fit: Fit) -> Iterator[Finding]:
     if not isinstance(linear, Linear) or outcome.spec.level or outcome.series or outcome.coding.coefficient_levels:
         return
     latent = [special for lazy in linear.expressions() for special in specials(lazy) if special.is_latent]
-    groups = [s.group if s.uses_latent_mean else design.variables[s.variable].spec.unit for s in latent]
+    groups = [s.group for s in latent if s.uses_latent_mean]
+    groups += [design.variables[s.variable].spec.unit for s in latent if s.kind in ("me", "mi")]
     for group in dict.fromkeys(filter(None, groups)):
         is_met = any(design.sample.are_same(effect.group, group) for effect in linear.effects)
         if not is_met and fit.size >= LEAST_DRAWS and fit.table.size <= _MOST_PARAMETERS:
